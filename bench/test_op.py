@@ -9,7 +9,7 @@ import torch
 import valid_ext
 from bench import baselines, cases
 from bench.measure import DEVICE, REHEARSAL, finished, graphed, peak_bytes, rotation
-from valid_ext import backends, definition
+from valid_ext.op import backends, definition
 
 CASES = cases.REHEARSAL_CASES if REHEARSAL else cases.GPU_CASES if DEVICE == "cuda" else cases.CASES
 VARIANTS = [

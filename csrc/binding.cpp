@@ -1,5 +1,5 @@
 // valid_ext._C. It takes addresses and strides, not tensors, so that one build serves every torch.
-// valid_ext/cpp.py is its only caller and vouches for the arguments.
+// valid_ext/op/cpp.py is its only caller and vouches for the arguments.
 #include <pybind11/pybind11.h>
 
 #include "dispatch.h"

@@ -9,15 +9,15 @@ from typing import TYPE_CHECKING, Any
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 if "_valid_command" not in sys.modules:
-    from valid_ext import ops  # noqa: F401
+    from valid_ext import op  # noqa: F401
 
 if TYPE_CHECKING:
-    from valid_ext.backends import backend
     from valid_ext.decoding.generation import generate, generate_from
     from valid_ext.decoding.methods import M3ID, RITUAL, VCD, Chain, MaskOnly, VaLiD
     from valid_ext.decoding.settings import load_settings
     from valid_ext.decoding.streams import Streams
     from valid_ext.decoding.towers import Tower
+    from valid_ext.op.backends import backend
 
 __all__ = [
     "M3ID",
@@ -35,7 +35,7 @@ __all__ = [
 ]
 
 # Where to look for those names, so that transformers loads only with the first that needs it.
-_MODULES = ("backends", "decoding.towers", "decoding.methods", "decoding.settings", "decoding.generation")
+_MODULES = ("op.backends", "decoding.towers", "decoding.methods", "decoding.settings", "decoding.generation")
 
 
 def __getattr__(name: str) -> Any:

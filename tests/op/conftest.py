@@ -6,7 +6,7 @@ import torch
 
 import valid_ext
 from tests.op import emulation
-from valid_ext import backends, cpp
+from valid_ext.op import backends, cpp
 
 
 def pytest_generate_tests(metafunc):

@@ -130,7 +130,7 @@ def test_a_missing_kernel_warns_once_with_the_cause():
     ],
 )
 def test_a_forced_back_end_that_cannot_run_raises(monkeypatch, forced, device, message):
-    from valid_ext import backends
+    from valid_ext.op import backends
 
     monkeypatch.setenv("VALID_BACKEND", forced)
     with pytest.raises((RuntimeError, ValueError), match=message):

@@ -8,7 +8,7 @@ import torch
 
 from tests.helpers import run_python
 from tests.op.reference import peaked
-from valid_ext import backends
+from valid_ext.op import backends
 
 kernels = pytest.importorskip("valid_ext.triton_kernels", reason="needs Triton")
 
@@ -31,7 +31,7 @@ def test_batch_and_settings_need_no_new_kernel(monkeypatch):
 
     monkeypatch.setattr(kernels.Variant, "launcher", launcher)
     monkeypatch.setattr(kernels, "plan", kernels.functools.cache(kernels.plan.__wrapped__))
-    monkeypatch.setattr("valid_ext.ops.select", lambda device: kernels)
+    monkeypatch.setattr("valid_ext.op.registration.select", lambda device: kernels)
     logits, layers = peaked(65, 20, 64)
     for batch, i in zip(range(1, 66), itertools.cycle(range(20))):
         torch.ops.valid.contrast(logits[:batch], layers[:batch], i + 1, i / 3, i / 19, "prob", bool(i % 2))

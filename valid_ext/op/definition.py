@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from valid_ext.checks import MAX_ALPHA
+from valid_ext.op.checks import MAX_ALPHA
 
 NAME = "torch"
 _LEAST = -80  # exponents stop here: smaller powers add nothing, and subnormal floats are slow

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from valid_ext.backends import select
-from valid_ext.checks import check_logits, check_per_row, check_rule, check_stack
+from valid_ext.op.backends import select
+from valid_ext.op.checks import check_logits, check_per_row, check_rule, check_stack
 
 Results = tuple[Tensor, ...]
 

@@ -1,6 +1,6 @@
 """Which back end serves a device.
 
-A back end is a module with `NAME` and the `contrast` and `contested` of valid_ext/definition.py. It is given
+A back end is a module with `NAME` and the `contrast` and `contested` of definition.py. It is given
 checked arguments: at least one row, a last stride of 1, and `k <= L`.
 """
 
@@ -12,7 +12,11 @@ from types import ModuleType
 
 import torch
 
-_MODULES = {"triton": "valid_ext.triton_kernels", "cpp": "valid_ext.cpp", "torch": "valid_ext.definition"}
+_MODULES = {
+    "triton": "valid_ext.triton_kernels",
+    "cpp": "valid_ext.op.cpp",
+    "torch": "valid_ext.op.definition",
+}
 _FASTEST = {"cuda": "triton", "cpu": "cpp"}
 
 
