@@ -1,4 +1,4 @@
-"""Which parts of SmolVLM's default settings matter, on the first token: `python -m bench.ablation`."""
+"""Which settings of SmolVLM's aligned layers matter, on the first token: `python -m bench.ablation`."""
 
 import itertools
 from dataclasses import replace
@@ -6,6 +6,7 @@ from dataclasses import replace
 import click
 from torch import Tensor
 
+from bench.decode import ALIGNED
 from bench.measure import save
 from valid_ext import VaLiD
 from valid_ext.cli.options import FILE, FOLDER
@@ -29,17 +30,17 @@ class EqualWeights(VaLiD):
 def main(images: str, questions: str) -> None:
     suite = pope.pool(pope.load(questions, images))
     asker = Asker(Chat.load("HuggingFaceTB/SmolVLM-500M-Instruct", image_splitting=False), yes_no=True)
-    default = VaLiD().resolve(asker.chat.layout)
+    aligned = ALIGNED.resolve(asker.chat.layout)
     arms = {
-        "the default": [default],
-        "not aligned": [replace(default, align=False)],
-        'in "prob" space': [replace(default, space="prob")],
-        "alpha 1, beta 0.2": [replace(default, alpha=1.0, beta=0.2)],
-        "alpha 2": [replace(default, alpha=2.0)],
-        "equal weights": [EqualWeights(**vars(default))],
-        f"the 3 of layers {POOL} with the highest entropy": [replace(default, layers=POOL, k=3)],
+        "aligned layers 4, 6 and 8": [aligned],
+        "not aligned": [replace(aligned, align=False)],
+        'in "prob" space': [replace(aligned, space="prob")],
+        "alpha 1, beta 0.2": [replace(aligned, alpha=1.0, beta=0.2)],
+        "alpha 2": [replace(aligned, alpha=2.0)],
+        "equal weights": [EqualWeights(**vars(aligned))],
+        f"the 3 of layers {POOL} with the highest entropy": [replace(aligned, layers=POOL, k=3)],
         "any 3 of them, with equal weights: the mean": [
-            EqualWeights(**vars(default) | {"layers": layers}) for layers in itertools.combinations(POOL, 3)
+            EqualWeights(**vars(aligned) | {"layers": layers}) for layers in itertools.combinations(POOL, 3)
         ],
     }
     answers, plain, _ = first_answers(

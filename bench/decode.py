@@ -21,6 +21,7 @@ from valid_ext.evaluation.asking import SUFFIX, Asker
 from valid_ext.evaluation.benchmark import Question, Suite
 
 SIX = VaLiD(range(6, 12), paper=True)
+ALIGNED = VaLiD((4, 6, 8), alpha=1.5, beta=0.1, space="logit", align=True)
 PROMPT = "Describe this image in detail."
 Variants = dict[str, Callable[[dict[str, Any]], Any]]
 
@@ -37,7 +38,7 @@ def variants(chat: Chat, **settings: Any) -> Variants:
     return {
         "plain": lambda inputs: chat.model.generate(**inputs, **settings),
         **{policy: ours(SIX, policy) for policy in POLICIES},
-        "VaLiD()": ours(VaLiD(), POLICIES[0]),
+        "3 aligned": ours(ALIGNED, POLICIES[0]),
     }
 
 
@@ -52,7 +53,7 @@ def race(label: str, runs: Variants, batches: Iterable[dict[str, Any]]) -> list[
     return [label, str(count), f"{totals['plain'] / count:.2f}", *ratios]
 
 
-COLUMNS = [*POLICIES, "VaLiD()", "one pass per layer"]
+COLUMNS = [*POLICIES, "3 aligned", "one pass per layer"]
 
 
 def photos(suite: Suite, count: int) -> list[Any]:
@@ -76,7 +77,8 @@ def speed(suite: Suite) -> None:
     asked = (chat.inputs([q.open()], [f"{q.text} {SUFFIX}"]) for q in suite.questions[::15])
     rows.append(race("500M, bfloat16, yes/no", runs, asked))
     note = (
-        "The last five columns are multiples of plain `generate`'s time. All but `VaLiD()` have 6 references."
+        "The last five columns are multiples of plain `generate`'s time. "
+        'All but "3 aligned" have 6 references.'
     )
     save("decode", ["work", "inputs", "plain, s", *COLUMNS], rows, [note])
 
@@ -134,15 +136,20 @@ def evaluation(suite: Suite) -> None:
     plain = ours = 0.0
     for batch in asker.batches(suite.questions):
         plain += seconds(functools.partial(one_by_one, chat, chat.model.generate, batch))
-        ours += seconds(functools.partial(asker.answers, VaLiD(), batch))
+        ours += seconds(functools.partial(asker.answers, ALIGNED, batch))
     rows = [
         [name, f"{time / len(suite.questions):.3f}", f"{plain / time:.1f}"]
-        for name, time in (("plain `generate`, question by question", plain), ("`valid eval`'s VaLiD", ours))
+        for name, time in (
+            ("plain `generate`, question by question", plain),
+            ("`valid eval`, 3 aligned layers", ours),
+        )
     ]
 
     asker, some = Asker(chat := smolvlm("256M", "float32"), yes_no=True), suite.first_photos(12).questions
-    shared = [text for batch in asker.batches(some) for text in asker.answers(VaLiD(), batch)]
-    same = sum(map(str.__eq__, shared, one_by_one(chat, functools.partial(generate, chat.model), some)))
+    shared = [text for batch in asker.batches(some) for text in asker.answers(ALIGNED, batch)]
+    same = sum(
+        map(str.__eq__, shared, one_by_one(chat, functools.partial(generate, chat.model, ALIGNED), some))
+    )
     notes = [
         f"SmolVLM-256M in bfloat16, {len(suite.questions)} questions about {len(suite.by_photo)} photos.",
         f"In float32, {same} of the first {len(some)} answers are those of `valid_ext.generate`.",

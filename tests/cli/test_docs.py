@@ -65,6 +65,8 @@ def test_commands(page, valid, saved_model):
             arguments[1] = model
         elif arguments[0] != "score":
             arguments += ["--model", model]
+        if "--layers" in arguments:  # the tiny model has fewer
+            arguments[arguments.index("--layers") + 1] = "1,2"
         if arguments[:2] == ["eval", "chair"]:
             arguments += ["--max-new-tokens", 4]
         assert valid(*arguments)

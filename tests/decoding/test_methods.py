@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -113,12 +114,13 @@ def test_default_layers(family, depth, layers):
     assert resolved == VaLiD(layers, 5, 1.0, 0.2, "prob", align=False)
 
 
-def test_measured_defaults_and_the_papers():
-    layout = Layout(Tower("blocks", 12), 12, FAMILIES["idefics3"])
-    assert VaLiD(k=2).resolve(layout) == VaLiD([4, 6, 8], 2, 1.5, 0.1, "logit", align=True)
-    assert VaLiD(paper=True).resolve(layout) == VaLiD(
-        range(6, 13), 5, 1.0, 0.2, "prob", align=False, paper=True
-    )
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_familys_default_is_the_papers_rule(family):
+    layout = Layout(Tower("blocks", 12), 12, FAMILIES[family])
+    assert VaLiD().resolve(layout) == VaLiD(range(6, 13), 5, 1.0, 0.2, "prob", align=False)
+    assert VaLiD(paper=True).resolve(layout) == replace(VaLiD().resolve(layout), paper=True)
+    aligned = VaLiD([4, 6, 8], 5, 1.5, 0.1, "logit", align=True)
+    assert aligned.resolve(layout) == aligned
 
 
 @pytest.mark.parametrize(

@@ -66,8 +66,8 @@ class Method:
 class VaLiD(Method):
     """Contrast with the most uncertain of several vision layers (arXiv 2411.15839).
 
-    A field left as None takes the architecture's default. Those are the paper's (k 5, alpha 1, beta 0.2,
-    "prob", no alignment) unless better ones were measured for it; `paper=True` takes the paper's regardless.
+    A field left as None takes its default, which is the paper's: k 5, alpha 1, beta 0.2, "prob" and no
+    alignment. `paper=True` asks for the paper's by name, whatever a release's defaults are.
     """
 
     layers: Sequence[int] | None = None
@@ -94,10 +94,6 @@ class VaLiD(Method):
     def resolve(self, layout: Layout) -> Self:
         fields: dict[str, Any] = {"k": 5, "alpha": 1.0, "beta": 0.2, "space": "prob", "align": False}
         fields["layers"] = layout.paper_layers()
-        if (measured := layout.family.defaults) and not self.paper:
-            fields |= measured | {
-                "layers": sorted({round(share * layout.depth) for share in measured["layers"]})
-            }
         fields |= {name: value for name, value in asdict(self).items() if value is not None}
         fields["layers"] = [layout.check(layer) for layer in fields["layers"]]
         return type(self)(**fields)

@@ -26,18 +26,12 @@ class Tower:
 class Family:
     norm: str | None = None  # the last part of its name
     paper_layers: dict[int, range] = field(default_factory=dict)  # by depth
-    defaults: dict[str, Any] = field(default_factory=dict)  # for VaLiD; layers as shares of the depth
     causal: bool = True  # whether the image's tokens are blind to the text after them
 
 
-# Its projector cannot read the inner layers as they are: see docs/results.md.
-_SMOL = Family(
-    "post_layernorm",
-    defaults={"layers": (1 / 3, 1 / 2, 2 / 3), "alpha": 1.5, "beta": 0.1, "space": "logit", "align": True},
-)
 FAMILIES = {
     "gemma3": Family("post_layernorm"),
-    "idefics3": _SMOL,
+    "idefics3": Family("post_layernorm"),
     "instructblip": Family("post_layernorm", {39: range(29, 40, 2)}, causal=False),
     "internvl": Family("layernorm"),
     "llava": Family(paper_layers={24: range(12, 25, 2)}),
@@ -48,7 +42,7 @@ FAMILIES = {
     "qwen2_5_vl": Family("merger.ln_q"),
     "qwen2_vl": Family("merger.ln_q"),
     "qwen3_vl": Family("merger.norm"),
-    "smolvlm": _SMOL,
+    "smolvlm": Family("post_layernorm"),
 }
 _UNLISTED = Family(causal=False)
 _BLOCKS = re.compile(r"\b(vision_tower|vision_model|visual)\.(.*\.)?(layers?|blocks)$")
