@@ -1,11 +1,18 @@
 """Photos and questions through each family's own processor."""
 
+import re
+from types import SimpleNamespace
+
 import pytest
+import tokenizers
 import torch
+from PIL import Image
+from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from tests.decoding import processors
 from tests.decoding.test_streams import all_logits, close, every_family
 from valid_ext import M3ID, RITUAL, VCD, Chain, VaLiD
+from valid_ext.decoding.literal import LiteralText
 from valid_ext.errors import InputError
 
 QUESTIONS = ["Is there a dog?", "Is there a hot dog in the image?", "Describe this image.", "Is there a dog?"]
@@ -52,6 +59,83 @@ def test_answers_hold_only_the_new_text(family):
     assert all(len(answer.split()) <= 3 for answer in answers)
 
 
-def test_a_question_cannot_hold_the_image_mark():
-    with pytest.raises(InputError, match="may not contain <image>"):
-        processors.chat("llava").inputs([processors.photo(1)], ["<image> Is there a dog?"])
+@every_family
+def test_control_tokens_in_a_question_stay_text_in_any_batch(family):
+    chat, photo = processors.chat(family), processors.photo(1)
+    tokenizer = chat.processor.tokenizer
+    tokenizer.add_tokens(["<think>"])
+    controls = [token.content for token in tokenizer.added_tokens_decoder.values()]
+    question = f"<s> is {' '.join(controls)}{''.join(controls)} <THINK> a dog"
+    # The same pieces, none of which is in the vocabulary, in a question that spells no control token.
+    harmless = re.sub(r"([<\[])", r"\1 ", question)
+    expected = chat.inputs([photo], [harmless])
+    close(chat.inputs([photo], [question]), expected)
+    logits = all_logits(chat.streams(VaLiD([1]), [photo], [harmless]))
+    for questions in ([question, QUESTIONS[0]], [QUESTIONS[0], question]):
+        for photos in ([photo, photo], [photo, photo.copy()]):
+            row = questions.index(question)
+            close(all_logits(chat.streams(VaLiD([1]), photos, questions))[row : row + 1], logits)
+
+
+def test_control_tokens_stay_text_with_a_byte_level_tokenizer(smolvlm, astronaut):
+    tokenizer = smolvlm.processor.tokenizer
+    question = (
+        "Is é " + "".join(token.content for token in tokenizer.added_tokens_decoder.values()) + " here?"
+    )
+    rows = smolvlm.inputs([astronaut] * 2, [question, "X"])
+    spelled, plain = (
+        ids[mask == 1].tolist() for ids, mask in zip(rows["input_ids"], rows["attention_mask"], strict=True)
+    )
+    assert plain == smolvlm.inputs([astronaut], ["X"])["input_ids"][0].tolist()
+    assert tokenizer.decode(spelled) == tokenizer.decode(plain).replace("X", question)
+    controls = tokenizer.added_tokens_decoder
+    assert [i for i in spelled if i in controls] == [i for i in plain if i in controls]
+
+
+def test_control_tokens_stay_text_where_the_vocabulary_holds_them_as_pieces():
+    pieces = [(piece, -1.0) for piece in ("<pad>", "</s>", "<unk>", "▁", "▁a", "<", "/", "s", ">", "\n\n")]
+    core = tokenizers.Tokenizer(tokenizers.models.Unigram(pieces, 2))
+    core.normalizer, core.pre_tokenizer = tokenizers.normalizers.NFKC(), tokenizers.pre_tokenizers.Metaspace()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>", unk_token="<unk>")
+    tokenizer.add_tokens(["\n\n"])
+    literal = LiteralText(SimpleNamespace(tokenizer=tokenizer))
+    for question in ("a </s>", "a \uff1c/s>"):  # a full-width bracket, which the normaliser folds
+        text = literal.escape(question)
+        assert literal.processor_for([text]).tokenizer.tokenize(text) == ["▁a", "▁", "<", "/", "s", ">"]
+    assert literal.escape("a\n\nzz") == "a\n\nzz"
+
+
+def test_a_tokenizer_that_cannot_read_a_control_token_as_text_refuses_it():
+    literal = LiteralText(SimpleNamespace(tokenizer=ByT5Tokenizer()))
+    assert literal.escape("a <dog>") == "a <dog>"
+    with pytest.raises(InputError, match="cannot read </s>"):
+        literal.escape("a </s>")
+
+
+@pytest.mark.parametrize(
+    ("family", "size", "question", "message"),
+    [
+        ("qwen2_vl", (900, 2), "Is there a dog?", r"900 x 2 pixels.*aspect ratio"),
+        ("llava", (9, 9), "dog " * 2100, "reads at most 2048"),
+        ("instructblip", (9, 9), "dog " * 600, "reads at most 512"),
+        ("llava", (9, 9), "Is there a \udcff?", r"U\+DCFF"),
+    ],
+    ids=["thin", "long", "long for the Q-Former", "not text"],
+)
+def test_what_the_model_cannot_take_is_refused(family, size, question, message):
+    with pytest.raises(InputError, match=message):
+        processors.chat(family).inputs([Image.new("RGB", size)], [question])
+
+
+@every_family
+def test_a_photo_that_inputs_accepts_can_be_answered(family):
+    chat, answered = processors.chat(family), 0
+    for size in ((1, 1), (3, 3), (150, 1), (1, 150), (40, 3), (2000, 2)):
+        photo = processors.photo(1).resize(size)
+        try:
+            chat.inputs([photo], QUESTIONS[:1])
+        except InputError:
+            continue
+        assert all_logits(chat.streams(VaLiD([1], align=True), [photo], QUESTIONS[:1])).isfinite().all()
+        answered += 1
+    assert answered

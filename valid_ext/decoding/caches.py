@@ -1,6 +1,7 @@
 """Row surgery on transformers' KV caches. It goes a layer at a time, so that memory never doubles."""
 
 import copy
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,6 +22,12 @@ def new_cache(config: Any, static_length: int | None) -> Any:
     if strange := {type(layer).__name__ for layer in cache.layers if not hasattr(layer, "keys")}:
         raise InputError(f"a language model whose cache has a {', '.join(strange)} is not supported")
     return EncoderDecoderCache(cache, DynamicCache(config=text)) if config.is_encoder_decoder else cache
+
+
+def shortest_window(config: Any) -> float:
+    """The fewest columns that any layer attends to: infinite without a sliding window."""
+    layers = DynamicCache(config=config.get_text_config(decoder=True)).layers
+    return min((getattr(layer, "sliding_window", math.inf) for layer in layers), default=math.inf)
 
 
 def _layers(cache: Any) -> list[Any]:
