@@ -9,12 +9,21 @@ from types import SimpleNamespace
 import accelerate
 import pytest
 import torch
-from transformers import CompileConfig, GenerationConfig, LogitsProcessor, StoppingCriteria
+from transformers import (
+    AttentionInterface,
+    AttentionMaskInterface,
+    CompileConfig,
+    GenerationConfig,
+    LogitsProcessor,
+    StoppingCriteria,
+)
+from transformers.generation.utils import DeferredStopCheck
+from transformers.masking_utils import flash_attention_mask
 
-from tests.decoding import tiny
-from tests.decoding.test_streams import close, every_family, rows_for
+from tests.decoding import processors, tiny
+from tests.decoding.test_streams import all_logits, close, every_family, rows_for
 from tests.op.reference import reference_row
-from valid_ext import M3ID, VCD, Chain, MaskOnly, Streams, VaLiD, generate, generate_from
+from valid_ext import M3ID, RITUAL, VCD, Chain, MaskOnly, Streams, VaLiD, generate, generate_from
 from valid_ext.errors import InputError
 
 FULL = {"max_new_tokens": 6, "output_scores": True, "return_dict_in_generate": True}
@@ -45,18 +54,18 @@ def test_every_step_is_the_rule_on_truncated_models(family):
 
 @every_family
 @pytest.mark.parametrize(
-    "processors", [{}, {"repetition_penalty": 1.7, "bad_words_ids": [[i] for i in range(40, 80)]}]
+    "bans", [{}, {"repetition_penalty": 1.7, "bad_words_ids": [[i] for i in range(40, 80)]}]
 )
-def test_no_contrast_gives_plain_generate(family, processors):
+def test_no_contrast_gives_plain_generate(family, bans):
     model, inputs = tiny.model(family), tiny.inputs(family)
-    plain = model.generate(**inputs, **FULL, **processors)
+    plain = model.generate(**inputs, **FULL, **bans)
     standard = Streams(model, **inputs).layout.tower.standard
     for method in (
         VaLiD(alpha=0, beta=0),
         VaLiD([standard], alpha=1, beta=0, space="prob"),
         VaLiD([standard], beta=0, space="logit"),
     ):
-        output = generate(model, method=method, **inputs, **FULL, **processors)
+        output = generate(model, method=method, **inputs, **FULL, **bans)
         same(output, plain)
         assert (type(output), list(output)) == (type(plain), list(plain))
 
@@ -341,7 +350,196 @@ def test_a_mistyped_setting_is_an_error():
         generate(tiny.model("llava"), **tiny.inputs("llava"), max_tokens=2)
 
 
-def test_a_static_cache_is_refused_after_a_fork():
-    streams = Streams(tiny.model("llava"), **tiny.inputs("llava")).fork()
-    with pytest.raises(InputError, match="static cache must be chosen before"):
-        generate_from(streams, max_new_tokens=2, cache_implementation="static")
+def test_a_static_cache_after_a_fork_leaves_the_original_dynamic():
+    model, inputs = tiny.model("llava"), tiny.inputs("llava")
+    streams, expected = Streams(model, METHOD, **inputs), generate(model, METHOD, **inputs, **FULL)
+    same(generate_from(streams.fork(), **FULL, cache_implementation="static", disable_compile=True), expected)
+    assert streams.speaker.static_length is None
+    same(generate_from(streams, **FULL), expected)
+
+
+def flash_like(module, query, key, value, attention_mask, scaling=None, **_):
+    """As flash attention, it learns only from a 2-D mask where the keys end. For unpadded rows."""
+    length = key.shape[2] if attention_mask is None else attention_mask.shape[1]
+    key, value = (t[:, :, :length] for t in (key, value))
+    causal = torch.ones(query.shape[2], length, dtype=torch.bool).tril(length - query.shape[2])
+    output = torch.nn.functional.scaled_dot_product_attention(
+        query, key, value, causal.to(query.device), scale=scaling, enable_gqa=True
+    )
+    return output.transpose(1, 2), None
+
+
+def test_flash_attention_reads_no_empty_slot_of_a_static_cache():
+    AttentionInterface.register("unpadding", flash_like)
+    AttentionMaskInterface.register("unpadding", flash_attention_mask)
+    model, inputs = tiny.build("llava"), tiny.inputs("llava")
+    expected = generate(model, METHOD, **inputs, **FULL)
+    model.config.text_config._attn_implementation = "unpadding"
+    static = generate(model, METHOD, **inputs, **FULL, cache_implementation="static", disable_compile=True)
+    same(static, expected)
+
+
+@pytest.mark.parametrize(
+    "bans",
+    [
+        {"repetition_penalty": 1.5},
+        {"no_repeat_ngram_size": 1},
+        {"bad_words_ids": [[i] for i in range(3, 60)]},
+        {"min_new_tokens": 5, "eos_token_id": list(range(2, 30))},
+        {"prefix_allowed_tokens_fn": lambda *_: [5, 6, 7, 20]},
+        {"sequence_bias": {(30,): 3.0}, "do_sample": True},
+        # Beams that have no token left.
+        {"logits_processor": [lambda ids, scores: scores.masked_fill(ids[:, -1:] % 3 == 2, -torch.inf)]},
+    ],
+    ids=lambda bans: next(iter(bans)),
+)
+def test_beams_under_bans_and_penalties_with_no_contrast_are_plain(bans):
+    model = tiny.model("qwen2_5_vl")
+    inputs = tiny.inputs("qwen2_5_vl", (((1,), (5, 6, 7)), ((2,), (8, 9, 10, 11, 12))))
+    settings = {**inputs, **FULL, **bans, "num_beams": 3, "num_return_sequences": 2}
+    torch.manual_seed(0)
+    plain = model.generate(**settings)
+    for method in (MaskOnly(0.0), VaLiD([1], alpha=0, beta=0)):
+        torch.manual_seed(0)
+        output = generate(model, method, **settings)
+        assert torch.equal(output.sequences, plain.sequences)
+        close(output.sequences_scores, plain.sequences_scores)
+
+
+def test_a_token_forced_with_infinity_is_chosen():
+    def force(input_ids, scores):
+        return scores.index_fill(1, input_ids.new_tensor([30]), torch.inf)
+
+    output = generate(tiny.model("llava"), **tiny.inputs("llava"), max_new_tokens=2, logits_processor=[force])
+    assert output[0, -2:].tolist() == [30, 30]
+
+
+def test_seeds_leave_the_scores_as_the_distribution_drawn_from():
+    model, inputs, seen = tiny.model("llava"), tiny.inputs("llava"), []
+    method = VaLiD([1], beta=0.01, space="logit")
+    watch = [lambda ids, scores, **_: seen.append(scores[-1]) or ids[:, 0] < 0]
+    settings = {**FULL, "do_sample": True, "temperature": 0.5, "top_k": 0, "stopping_criteria": watch}
+    output = generate(model, method, **inputs, **settings, seeds=[1])
+    streams, token = Streams(model, method, **inputs), None
+    for step, following in enumerate(output.sequences[0, -6:]):
+        close(output.scores[step], streams.method.contrast(*streams.step(token), streams.steps) / 0.5)
+        token = following[None]
+    assert scores(output).isfinite().sum() > 6
+    close(torch.stack(seen, 1), scores(output))
+
+
+@pytest.mark.parametrize("method", [METHOD, VCD(), M3ID(offset=20), RITUAL(), Chain(METHOD, VCD())], ids=repr)
+def test_the_documented_loop_is_generate(method):
+    chat, photo = processors.chat("llava"), processors.photo(1)
+    output = generate_from(chat.streams(method, [photo], ["Describe this image."]), **FULL, eos_token_id=None)
+    streams, token = chat.streams(method, [photo], ["Describe this image."]), None
+    for expected in output.scores:
+        logits, layer_logits = streams.step(token)
+        close(streams.method.contrast(logits, layer_logits, streams.steps).exp(), expected.exp())
+        token = expected.argmax(-1)
+    if isinstance(method, VaLiD | VCD):
+        close(torch.ops.valid.contrast(logits, layer_logits, **streams.method.rule()).exp(), expected.exp())
+    else:
+        with pytest.raises(InputError, match="more than one call"):
+            streams.method.rule()
+
+
+@pytest.fixture
+def deferred(monkeypatch):
+    """The stop check that transformers uses on MPS, which finds out a step late."""
+    monkeypatch.setattr(DeferredStopCheck, "is_supported", staticmethod(lambda *_, **__: True))
+    monkeypatch.setattr(torch, "Event", lambda **_: SimpleNamespace(record=int, synchronize=int))
+
+
+@pytest.mark.parametrize("family", ["llava", "gemma3", "instructblip_t5"])
+def test_a_deferred_stop_check_leaves_no_extra_step(family, request):
+    model, inputs = tiny.model(family), tiny.inputs(family)
+    end = generate(model, METHOD, **inputs, max_new_tokens=3)[0, -1].item()
+
+    def run():
+        trace, streams = [], Streams(model, METHOD, **inputs)
+        output = generate(model, METHOD, **inputs, **FULL, eos_token_id=end, trace=trace)
+        cache = list(output.values())[-1]
+        generate_from(streams, max_new_tokens=6, eos_token_id=end)
+        counts = torch.tensor([len(trace), cache.get_seq_length(), streams.steps])
+        return counts, scores(output).exp(), streams.logits()
+
+    expected = run()
+    assert expected[0][0] <= 3
+    request.getfixturevalue("deferred")
+    close(run(), expected)
+
+
+def overflowing(block):
+    """In float16, with a vision block that overflows. The model reads block 3's output, and not block 4's."""
+    model, inputs = tiny.build("llava").half(), tiny.inputs("llava")
+    last = next(m for name, m in model.model.vision_tower.named_modules() if name.endswith(f"s.{block - 1}"))
+    last.mlp.fc2.weight.mul_(3e5).clamp_(-6e4, 6e4)
+    return model, inputs | {"pixel_values": inputs["pixel_values"].half()}
+
+
+@pytest.mark.parametrize("late", [False, True], ids=["at once", "deferred"])
+@pytest.mark.parametrize(
+    "search",
+    [{}, {"do_sample": True}, {"do_sample": True, "seeds": [0]}, {"num_beams": 2}, {"min_new_tokens": 3}],
+    ids=str,
+)
+def test_a_nan_reference_is_named_with_its_cure(search, late, request):
+    if late:
+        request.getfixturevalue("deferred")
+    (model, inputs), seen = overflowing(4), []
+    if "num_beams" not in search:
+        search = {**search, "streamer": SimpleNamespace(put=seen.append, end=lambda: seen.append("end"))}
+    with pytest.raises(InputError, match=r"reference \(layer 4\) are NaN.*bfloat16 or float32"):
+        generate(model, VaLiD([1, 4], beta=0), **inputs, **search, max_new_tokens=6)
+    assert seen[1:] == (["end"] if "streamer" in search else [])  # the prompt, and no token
+
+
+def test_nan_logits_are_named_wherever_they_would_become_a_token():
+    model, inputs = overflowing(4)
+    for read in (Streams.step, Streams.glance):
+        with pytest.raises(InputError, match=r"reference \(layer 4\)"):
+            read(Streams(model, VaLiD([1, 4], beta=0), **inputs))
+    model, inputs = overflowing(3)
+    with pytest.raises(InputError, match=r"the model's own logits are NaN.*bfloat16 or float32$"):
+        generate(model, MaskOnly(0.0), **inputs, max_new_tokens=2)
+    spoil = [lambda _, scores: scores * torch.nan]
+    with pytest.raises(InputError, match="a logits processor"):
+        generate(tiny.model("llava"), **tiny.inputs("llava"), max_new_tokens=2, logits_processor=spoil)
+
+
+@pytest.mark.parametrize("family", ["llava", "qwen3_vl", "gemma3", "paligemma", "instructblip_t5"])
+@pytest.mark.parametrize(
+    "search",
+    [
+        {"eos_token_id": None},
+        {},
+        {"num_beams": 3, "num_return_sequences": 2},
+        {"eos_token_id": None, "cache_implementation": "static", "disable_compile": True},
+    ],
+    ids=["even", "ending apart", "beams", "static"],
+)
+def test_streams_stand_after_what_generate_from_returned(family, search):
+    model, rows, method = tiny.model(family), rows_for(family), VaLiD([1, 2], beta=0.02, space="logit")
+    inputs = tiny.inputs(family, rows)
+    end = generate(model, method, **inputs, max_new_tokens=2)[0, -1].item()
+    search = {"eos_token_id": end, **search}
+    streams = Streams(model, method, **inputs)
+    start = 1 if family.endswith("t5") else inputs["input_ids"].shape[1]
+    new = generate_from(streams, max_new_tokens=4, **search)[:, start:]
+    assert (len(streams), streams.steps) == new.shape
+    solos = []
+    for row, tokens in enumerate(new.tolist()):
+        count = tokens.index(end) + 1 if search["eos_token_id"] and end in tokens else len(tokens)
+        solos.append(Streams(model, method, **tiny.inputs(family, [rows[row * len(rows) // len(new)]])))
+        solos[-1].advance(new[row : row + 1, :count])
+    for _ in range(3):
+        close(all_logits(streams), torch.cat([all_logits(solo) for solo in solos]))
+        for each in (streams, *solos):
+            each.append(torch.full((len(each), 1), 9))
+
+
+def test_beams_that_the_cut_leaves_too_few_of():
+    model, inputs = tiny.model("llava"), tiny.inputs("llava")
+    beams = generate(model, MaskOnly(1.0), **inputs, max_new_tokens=4, num_beams=3, num_return_sequences=3)
+    assert torch.equal(beams[0], model.generate(**inputs, max_new_tokens=4)[0])

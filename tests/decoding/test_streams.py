@@ -4,6 +4,7 @@ import itertools
 
 import pytest
 import torch
+from transformers import Gemma2Config
 
 from tests.decoding import tiny
 from valid_ext import M3ID, VCD, Chain, Streams, Tower, VaLiD
@@ -191,3 +192,80 @@ def test_images_under_another_name_are_refused():
     inputs["image_patches"] = inputs.pop("pixel_values")
     with pytest.raises(InputError, match="`image_patches` is not supported"):
         Streams(tiny.model("llava"), **inputs)
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+@pytest.mark.parametrize("forwards", [0, 1, 2], ids=lambda count: f"after {count} forwards")
+def test_an_interrupted_step_is_computed_again(policy, forwards):
+    model, inputs, left = tiny.build("llava"), tiny.inputs("llava"), []
+
+    def interrupt(*_):
+        if left and left.pop():
+            raise KeyboardInterrupt
+
+    model.model.language_model.layers[1].mlp.register_forward_pre_hook(interrupt)
+    method = VaLiD([1, 2], beta=0)
+    unbroken, streams = (Streams(model, method, policy=policy, **inputs) for _ in range(2))
+    streams.logits()
+    left += [True, *[False] * (forwards if policy != "joint" else 0)]
+    with pytest.raises(KeyboardInterrupt):
+        streams.step(TOKENS[:, 0])
+    with pytest.raises(InputError, match="has taken its token"):
+        streams.step(TOKENS[:, 0])
+    close(streams.step(), unbroken.step(TOKENS[:, 0]))
+    close(streams.step(TOKENS[:, 1]), unbroken.step(TOKENS[:, 1]))
+
+
+@pytest.mark.parametrize("family", ["paligemma", "instructblip", "instructblip_t5"])
+@pytest.mark.parametrize("branch", ["fork", "select"])
+def test_rows_cannot_share_part_of_a_bidirectional_prompt(family, branch):
+    model, inputs = tiny.model(family), tiny.inputs(family)
+    streams = Streams(model, **inputs)
+    streams = getattr(streams, branch)([0, 0]) or streams
+    with pytest.raises(InputError, match="both directions"):
+        streams.append(TOKENS.expand(2, -1))
+    streams.advance(TOKENS.expand(2, -1))
+    close(streams.logits()[:1], tiny.uncached_logits(model, inputs, TOKENS))
+
+
+def windowed(family):
+    """Gemma 3's prompt fills its window. LLaVA-NeXT and PaliGemma get one that appended text fills."""
+    config = tiny.CONFIGS[family]()
+    if family == "llava_next":
+        config.text_config.sliding_window = 100
+    elif family == "paligemma":
+        config.text_config = Gemma2Config(**tiny._TEXT, sliding_window=28)
+    return tiny.build(family, config)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "llava_next", "paligemma", "qwen3_vl", "instructblip_t5"])
+@pytest.mark.parametrize("policy", POLICIES)
+def test_the_padding_of_appended_text_takes_no_room_in_a_sliding_window(family, policy):
+    model, inputs = windowed(family), tiny.inputs(family)
+    batch, *solos = (Streams(model, VaLiD([1, 2]), policy=policy, **inputs) for _ in range(3))
+    batch.advance(TOKENS[:, 0])
+    batch = batch.fork([0, 0])
+    for solo in solos:
+        solo.advance(TOKENS[:, 0])
+    for masks in ([[0, 0, 0, 0, 1], [1] * 5], [[1]] * 2, [[1, 1, 1], [1, 0, 0]], *[[[1] * 4] * 2] * 5):
+        mask = TOKENS.new_tensor(masks)
+        tokens = TOKENS[:, : mask.shape[1]].expand(2, -1)
+        batch.append(tokens, mask)
+        for solo, text, kept in zip(solos, tokens, mask, strict=True):
+            solo.append(text[kept == 1][None])
+        close(all_logits(batch), torch.cat([all_logits(solo) for solo in solos]))
+
+
+@pytest.mark.parametrize(
+    ("family", "read"), [("llava", -1), ("llava", 2), ("llava_two_layers", [2, 4]), ("internvl", -2)]
+)
+@pytest.mark.parametrize("align", [False, True])
+def test_a_calls_vision_feature_layer_acts_as_the_configs(family, read, align):
+    model, configured, inputs = tiny.model(family), tiny.build(family), tiny.inputs(family)
+    configured.config.vision_feature_layer = read
+    method = VaLiD([1, 2, 3, 4], align=align)
+    close(
+        all_logits(Streams(model, method, **inputs, vision_feature_layer=read)),
+        all_logits(Streams(configured, method, **inputs)),
+    )
+    assert all(finding.holds for finding in check(model, **inputs, vision_feature_layer=read))

@@ -18,7 +18,7 @@ class Finding(NamedTuple):
 @torch.no_grad()
 def check(model: Any, tower: Tower | None = None, **inputs: Any) -> list[Finding]:
     """Compare the first logits of the base stream and of some taps with those of plain `generate`."""
-    layout = find_layout(model, tower)
+    layout = find_layout(model, tower, inputs.get("vision_feature_layer"))
     standard = layout.tower.standard
     others = sorted({0, layout.depth // 2, standard - 1, layout.depth} - {standard})
     encoder, speaker = Encoder(model, layout, inputs, [standard, *others]), Speaker(model)

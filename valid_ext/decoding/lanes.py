@@ -1,6 +1,7 @@
 """The language model's passes. A lane is one stream of one row; a pack of them shares a forward."""
 
 import copy
+import functools
 import inspect
 from collections.abc import Sequence
 from typing import Any, Self
@@ -12,7 +13,7 @@ from transformers.modeling_outputs import BaseModelOutput
 
 from valid_ext.decoding import caches
 from valid_ext.decoding.attention import with_grouped_attention
-from valid_ext.decoding.prompts import Prompt
+from valid_ext.decoding.prompts import Prompt, positions_after
 from valid_ext.decoding.shadow import shadow
 from valid_ext.decoding.towers import decoder_path, speaker_of
 
@@ -31,6 +32,10 @@ class Speaker:
         self._last_only = {"logits_to_keep": 1} if "logits_to_keep" in parameters else {}
         self.static_length: int | None = None
         self.one_token_forward = with_grouped_attention(self.module)
+
+    @functools.cached_property
+    def window(self) -> float:
+        return caches.shortest_window(self.config)
 
     def use_static_cache(self, length: int, generation_config: Any = None) -> None:
         """And compile the one-token forward wherever `generate` would."""
@@ -68,8 +73,9 @@ class Speaker:
 class Pack:
     """Lanes that have read their prompts, and the same number of the tokens that follow."""
 
-    def __init__(self, speaker: Speaker, lanes: list[Lane], prompt: Prompt) -> None:
-        self.speaker, self.lanes, self.read = speaker, lanes, 0
+    def __init__(self, speaker: Speaker, lanes: list[Lane], prompt: Prompt, read: int = 0) -> None:
+        """`read` counts the tokens that `prompt` already ends with."""
+        self.speaker, self.lanes, self.read = speaker, lanes, read
         self.cache = caches.new_cache(speaker.config, speaker.static_length)
         mask = prompt["attention_mask"]
         self.padded = not mask.all()
@@ -83,26 +89,26 @@ class Pack:
         self.state["logits"] = speaker(mask[:, :0].long(), self.cache, **prompt | self._mask())
 
     def _mask(self) -> dict[str, Any]:
-        return {"attention_mask": self.state["mask"] if self.padded else None}  # none is the faster path
+        # None is the faster path, but only a mask tells flash attention where a static cache's keys end.
+        return {"attention_mask": self.state["mask"] if self.padded or self.speaker.static_length else None}
 
     def catch_up(self, tokens: Tensor, mask: Tensor, padded: bool) -> None:
         """Read what is new in `tokens`, `[rows, count]`, in one forward."""
         if self.read == tokens.shape[1]:
             return
         state, rows = self.state, [row for row, _ in self.lanes]
-        tokens, mask = tokens[rows, self.read :], mask[rows, self.read :]
+        tokens, new = tokens[rows, self.read :], mask[rows, self.read :]
         self.read += tokens.shape[1]
         if "encoded" in state:
             inputs = {"encoder_outputs": BaseModelOutput(state["encoded"]), "attention_mask": state["mask"]}
+            if padded:
+                inputs["decoder_attention_mask"] = mask[rows]
         else:
             self.padded |= padded
-            state["mask"] = torch.cat([state["mask"], mask], 1)
+            state["mask"] = torch.cat([state["mask"], new], 1)
             inputs = self._mask()
         if "position" in state:
-            counts = mask.cumsum(1)
-            inputs["position_ids"] = state["position"] + (
-                counts[..., None] if state["position"].ndim == 3 else counts
-            )
+            inputs["position_ids"] = positions_after(state["position"], new)
             state["position"] = inputs["position_ids"][:, -1:]
         state["logits"] = self.speaker(tokens, self.cache, **inputs)
 

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, asdict, dataclass, replace
 from numbers import Integral
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor
@@ -23,14 +23,24 @@ _OP_ARGUMENTS = ("k", "alpha", "beta", "space", "renormalize")
 class Method:
     """A subclass's fields that are named as the op's arguments are passed to it."""
 
+    _one_call: ClassVar[bool] = True  # whether `contrast` is one call of the op, with fixed arguments
+
     def __post_init__(self) -> None:
         try:
-            check_rule(**{name: value for name, value in self.rule().items() if name != "renormalize"})
+            check_rule(**{name: value for name, value in self._arguments().items() if name != "renormalize"})
         except ValueError as error:
             raise InputError(str(error)) from None
 
     def rule(self) -> dict[str, Any]:
-        """The arguments for `torch.ops.valid.contrast`."""
+        """The arguments with which `torch.ops.valid.contrast` is this method."""
+        if not self._one_call:
+            raise InputError(
+                f"{type(self).__name__} is more than one call of the op: "
+                "use `streams.method.contrast(logits, layer_logits, streams.steps)`"
+            )
+        return self._arguments()
+
+    def _arguments(self) -> dict[str, Any]:
         return {name: value for name in _OP_ARGUMENTS if (value := getattr(self, name, None)) is not None}
 
     def resolve(self, layout: Layout) -> Self:
@@ -49,17 +59,17 @@ class Method:
 
     def contested(self, logits: Tensor, step: int) -> Tensor:
         """Which rows' results depend on their references. `step` counts generated tokens from 0."""
-        return torch.ops.valid.contested(logits, self.rule()["beta"])
+        return torch.ops.valid.contested(logits, self._arguments()["beta"])
 
     def contrast(self, logits: Tensor, layer_logits: Tensor, step: int) -> Tensor:
         """The next token's log-probabilities."""
-        return torch.ops.valid.contrast(logits, layer_logits, **self.rule())
+        return torch.ops.valid.contrast(logits, layer_logits, **self._arguments())
 
     def weigh(self, logits: Tensor, layer_logits: Tensor) -> tuple[Tensor, Tensor]:
         """Each reference's entropy and weight."""
         if not layer_logits.shape[1]:
             return layer_logits.sum(-1), layer_logits.sum(-1)
-        return torch.ops.valid.contrast_stats(logits, layer_logits, **self.rule())[1:]
+        return torch.ops.valid.contrast_stats(logits, layer_logits, **self._arguments())[1:]
 
 
 @dataclass(frozen=True)
@@ -140,6 +150,7 @@ class M3ID(Method):
     confidence: float = 0.3  # no contrast where the top token is at least this likely
     max_alpha: float = 10.0
     beta: float = 0.0
+    _one_call = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -176,8 +187,9 @@ class RITUAL(Method):
     weight: float = 3.0
     beta: float = 0.1
     seed: int = 0
+    _one_call = False
 
-    def rule(self) -> dict[str, Any]:
+    def _arguments(self) -> dict[str, Any]:
         if not self.weight >= 0:
             raise InputError(f"weight must be at least 0, not {self.weight}")
         return {"alpha": -self.weight / (1 + self.weight), "beta": self.beta, "space": "logit"}
@@ -195,6 +207,7 @@ class Chain(Method):
 
     first: Any
     second: Any
+    _one_call = False
 
     def __post_init__(self) -> None:
         if not all(isinstance(part, VaLiD | VCD) for part in (self.first, self.second)):

@@ -22,3 +22,21 @@ def pad_left(tensors: dict[str, Any], keep: Tensor) -> dict[str, Any]:
 
 def gather(rows: Sequence[tuple[Prompt, int]]) -> Prompt:
     return {name: torch.stack([prompt[name][row] for prompt, row in rows]) for name in rows[0][0]}
+
+
+def positions_after(last: Tensor, mask: Tensor) -> Tensor:
+    """The positions of text that follows the positions `last`, `[rows, 1]` or `[rows, 1, axes]`."""
+    counts = mask.cumsum(1)
+    return last + (counts[..., None] if last.ndim == 3 else counts)
+
+
+def extend(prompt: Prompt, embeds: Tensor, mask: Tensor, token_type: int) -> Prompt:
+    """The prompt and then this text, with all the padding moved to the left."""
+    text = {name: value.new_zeros(*mask.shape, *value.shape[2:]) for name, value in prompt.items()}
+    text |= {"inputs_embeds": embeds, "attention_mask": mask}
+    if "position_ids" in prompt:
+        text["position_ids"] = positions_after(prompt["position_ids"][:, -1:], mask)
+    if "token_type_ids" in prompt:
+        text["token_type_ids"] += token_type
+    whole = {name: torch.cat([value, text[name].to(value)], 1) for name, value in prompt.items()}
+    return pad_left(whole, whole["attention_mask"])

@@ -2,17 +2,18 @@
 
 import copy
 import functools
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import Any, Self, TypeVar, cast
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from valid_ext.decoding import faults
 from valid_ext.decoding.encoding import Encoder
 from valid_ext.decoding.lanes import Lane, Pack, Speaker
 from valid_ext.decoding.methods import Method, VaLiD
-from valid_ext.decoding.prompts import Prompt, gather
+from valid_ext.decoding.prompts import Prompt, extend, gather, pad_left
 from valid_ext.decoding.references import Augmented, Tap
 from valid_ext.decoding.towers import Tower, find_layout
 from valid_ext.errors import InputError
@@ -20,6 +21,22 @@ from valid_ext.errors import InputError
 POLICIES = ("wake", "joint", "lazy")
 # References prefill in groups of this many tokens, or of the batch if that is more, to bound the activations.
 _PREFILL_TOKENS = 1024
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _recovering(function: _Function) -> _Function:
+    """An interrupt or a lack of memory can leave caches half written. Drop them, to be computed again."""
+
+    @functools.wraps(function)
+    def guarded(self: "Streams", *arguments: Any, **named: Any) -> Any:
+        try:
+            return function(self, *arguments, **named)
+        except BaseException:
+            self._packs = []
+            raise
+
+    return cast(_Function, guarded)
 
 
 class Streams:
@@ -48,7 +65,7 @@ class Streams:
             raise InputError(f"policy must be one of {', '.join(POLICIES)}, not {policy!r}")
         if not isinstance(method, Method | None):
             raise InputError(f"method must be an object such as valid_ext.VaLiD(), not {method!r}")
-        self.policy, self.layout = policy, find_layout(model, tower)
+        self.policy, self.layout = policy, find_layout(model, tower, inputs.get("vision_feature_layer"))
         self.method = (method or VaLiD()).resolve(self.layout)
         self.references = references = self.method.references()
         has_images = inputs.get("pixel_values") is not None
@@ -70,24 +87,27 @@ class Streams:
 
         self._prompt_ids, self._prompt_mask = encoder.inputs["input_ids"], encoder.inputs["attention_mask"]
         self._origins = list(range(len(self._prompt_ids)))  # each row's prompt
-        self._tokens, self._mask, self._padded = self._prompt_ids[:, :0], self._prompt_mask[:, :0], False
+        self._tokens, self._mask = self._prompt_ids[:, :0], self._prompt_mask[:, :0]  # the text after it
+        self._padded = 0  # the count of those tokens when some were last padding
+        self._folded = 0  # how many of them are read as part of the prompt, with their padding before it
+        self._branched = False  # whether rows were copied before any text was added
+        self._interrupted = False  # whether `step` took a token and never returned
+        self.steps = 0  # tokens generated so far
         self._packs: list[Pack] = []  # the base's first; under "lazy", then the references'
         if self.speaker.config.is_encoder_decoder:
             start = self.speaker.module.generation_config.decoder_start_token_id
             start = self.speaker.config.decoder_start_token_id if start is None else start
-            self.append(self._prompt_ids.new_full((len(self),), start))
-        self.steps = 0  # tokens generated so far
+            self._add(self._prompt_ids.new_full((len(self),), start), None)
 
     def __len__(self) -> int:
         return len(self._origins)
 
     def text(self) -> dict[str, Tensor]:
         """`input_ids` and `attention_mask` of each row so far, the prompt's padding on the left."""
-        own = slice(0 if self.speaker.config.is_encoder_decoder else None)
-        return {
-            "input_ids": torch.cat([self._prompt_ids[self._origins], self._tokens[:, own]], 1),
-            "attention_mask": torch.cat([self._prompt_mask[self._origins], self._mask[:, own]], 1),
-        }
+        ids, mask = self._prompt_ids[self._origins], self._prompt_mask[self._origins]
+        if not self.speaker.config.is_encoder_decoder:
+            ids, mask = torch.cat([ids, self._tokens], 1), torch.cat([mask, self._mask], 1)
+        return {"input_ids": ids, "attention_mask": mask}
 
     def step(self, tokens: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Take each row's generated token, if given, and return the next `logits` and `layer_logits`.
@@ -96,39 +116,86 @@ class Streams:
         """
         if tokens is not None:
             self.advance(tokens)
-        logits = self.logits()
-        return logits, self.layer_logits(
-            self.method.contested(logits, self.steps) if self.may_sleep else None
-        )
+        try:
+            logits = self.logits()
+            contested = self.method.contested(logits, self.steps) if self.may_sleep else None
+            layer_logits = self.layer_logits(contested)
+            self.require_finite(logits, layer_logits)
+        except BaseException:
+            self._interrupted = self.steps > 0
+            raise
+        return logits, layer_logits
 
-    def advance(self, tokens: Tensor) -> None:
-        """Add each row's generated token, which counts as a step."""
-        self.append(tokens)
-        self.steps += 1
+    def require_finite(self, logits: Tensor, layer_logits: Tensor) -> None:
+        """Raise, naming the stream, if these logits of the base or of a reference have no softmax."""
+        faults.require_finite(logits, layer_logits, self.references, self.speaker.module.dtype)
+
+    def advance(self, tokens: Tensor, mask: Tensor | None = None) -> None:
+        """Add the answer's next tokens, `[rows]` or `[rows, count]`. Each column counts as a step."""
+        if self._interrupted:
+            raise InputError("the step that failed has taken its token: go on with `step()`, passing none")
+        self.steps += self._add(tokens, mask)
 
     def append(self, tokens: Tensor, mask: Tensor | None = None) -> None:
-        """Add text, `[rows]` or `[rows, count]`. Unequal rows are padded on the left, with `mask`."""
+        """Add text, `[rows]` or `[rows, count]`. Unequal rows are padded, with `mask`."""
+        two_way = self.layout.family.causal is False or self.speaker.config.is_encoder_decoder
+        if two_way and self._branched and not self.steps:
+            raise InputError(
+                "this model reads its prompt in both directions, so rows cannot share part of one: give each "
+                "question its own row of the inputs, or add the start of an answer with `advance`"
+            )
+        self._add(tokens, mask)
+
+    def _add(self, tokens: Tensor, mask: Tensor | None) -> int:
         tokens = (tokens[:, None] if tokens.ndim == 1 else tokens).to(self._tokens)
         if len(tokens) != len(self):
             raise InputError(f"tokens must have {len(self)} rows, not {len(tokens)}")
-        if mask is not None and not mask.all():
-            if not mask[:, -1].all() or self.speaker.config.is_encoder_decoder:
-                raise InputError("appended text must be padded on the left, and not at all for a T5")
-            self._padded = True
-        self._tokens = torch.cat([self._tokens, tokens], 1)
-        self._mask = torch.cat(
-            [self._mask, (torch.ones_like(tokens) if mask is None else mask).to(self._mask)], 1
-        )
+        if mask is None or mask.all():
+            mask = torch.ones_like(tokens)
+        else:
+            mask = mask.reshape(tokens.shape).to(self._mask)
+            if not mask.any(1).all():
+                raise InputError("`mask` must keep at least one token in each row")
+            tokens, mask = pad_left({"tokens": tokens, "mask": mask}, mask).values()
+            self._padded = self._tokens.shape[1] + tokens.shape[1]
+        tokens, mask = torch.cat([self._tokens, tokens], 1), torch.cat([self._mask, mask.to(self._mask)], 1)
+        if self.speaker.config.is_encoder_decoder and self._padded == tokens.shape[1]:
+            # A T5 takes distances from columns, so its padding goes before all that it has read.
+            self._packs = []
+            tokens, mask = pad_left({"tokens": tokens, "mask": mask}, mask).values()
+        count = tokens.shape[1] - self._tokens.shape[1]
+        self._tokens, self._mask = tokens, mask
+        return count
 
+    def retract(self, count: int) -> None:
+        """Take back the last `count` steps. The caches are computed again when next needed."""
+        kept = self._tokens.shape[1] - count
+        self._packs, self.steps = [], self.steps - count
+        self._tokens, self._mask = self._tokens[:, :kept], self._mask[:, :kept]
+        self._padded, self._folded = min(self._padded, kept), min(self._folded, kept)
+
+    @_recovering
     @torch.no_grad()
     def logits(self) -> Tensor:
         """The base's next-token logits, `[rows, V]`."""
+        self._drop_unfit_caches()
         if not self._packs:
             streams = range(len(self._distinct) + 1 if self.policy == "joint" else 1)
             self._packs.append(self._start([(row, stream) for stream in streams for row in range(len(self))]))
         pack = self._packs[0]
-        pack.catch_up(self._tokens, self._mask, self._padded)
+        self._catch_up(pack)
+        self._interrupted = False
         return pack.state["logits"][: len(self)]  # the base's lanes come first, in order
+
+    def _drop_unfit_caches(self) -> None:
+        width = self._prompt_ids.shape[1] + self._tokens.shape[1]
+        if self._folded < self._padded and width > self.speaker.window:  # which would count the padding
+            self._packs, self._folded = [], self._padded
+        if self.speaker.static_length and width > self.speaker.static_length:
+            self._packs, self.speaker = [], Speaker(self.speaker.module)
+
+    def _catch_up(self, pack: Pack) -> None:
+        pack.catch_up(self._tokens, self._mask, self._padded > 0)
 
     @property
     def may_sleep(self) -> bool:
@@ -136,6 +203,7 @@ class Streams:
         lanes = sum(len(pack.lanes) for pack in self._packs[:1])
         return self.policy != "joint" and lanes < len(self) * (len(self._distinct) + 1)
 
+    @_recovering
     @torch.no_grad()
     def layer_logits(self, contested: Tensor | None = None) -> Tensor:
         """The references' next-token logits, `[rows, L, V]`: right for the rows marked, by default all."""
@@ -144,7 +212,7 @@ class Streams:
         wanted = [(row, stream) for stream in range(1, len(self._distinct) + 1) for row in rows]
         awake = {lane for pack in self._packs for lane in pack.lanes}
         if wanted:
-            self._packs[-1].catch_up(self._tokens, self._mask, self._padded)
+            self._catch_up(self._packs[-1])
         if asleep := [lane for lane in wanted if lane not in awake]:
             woken = self._start(asleep)
             if self.policy == "lazy" and len(self._packs) == 1:
@@ -169,11 +237,17 @@ class Streams:
         for slot, stream in enumerate(self._slots):
             if stream and rows:
                 result[rows, slot] = self._start([(row, stream) for row in rows]).state["logits"]
+        self.require_finite(logits, result)
         return result
+
+    @property
+    def _at_prompt_end(self) -> bool:
+        return self._tokens.shape[1] == int(self.speaker.config.is_encoder_decoder)  # its start token
 
     def _rows(self, contested: Tensor | None) -> list[int]:
         return list(range(len(self))) if contested is None else contested.nonzero().flatten().tolist()
 
+    @_recovering
     def select(self, rows: Sequence[int] | Tensor) -> None:
         """Keep these rows, in this order and with any repeats: to drop finished rows, or follow beams."""
         plans = self._move(rows)
@@ -184,12 +258,14 @@ class Streams:
     def fork(self, rows: Sequence[int] | Tensor | None = None) -> Self:
         """An independent copy of these rows, by default all. What they have read is not computed again."""
         self.logits()
+        self._branched |= self._at_prompt_end
         twin = copy.copy(self)
         twin._packs = [
             pack.branch(*plan) for pack, plan in twin._move(range(len(self)) if rows is None else rows)
         ]
         return twin
 
+    @_recovering
     def rest(self, rows: Sequence[int]) -> None:
         """Drop these rows' references, as when the rows have ended. They would start over if needed."""
         for pack in self._packs:
@@ -199,13 +275,13 @@ class Streams:
 
     def use_static_cache(self, length: int, generation_config: Any = None) -> None:
         """Keep every shape fixed, for up to `length` tokens a row. The policy becomes "joint"."""
-        if self._packs:
-            raise InputError("a static cache must be chosen before the first step or fork")
+        self._packs, self.speaker = [], Speaker(self.speaker.module)  # forks keep the one that they share
         self.speaker.use_static_cache(length, generation_config)
         self.policy = "joint"
 
     def base_cache(self) -> Any:
         """A copy of the base's KV cache."""
+        self.logits()
         pack = self._packs[0]
         return pack.branch(pack.lanes[: len(self)], list(range(len(self)))).cache
 
@@ -218,8 +294,9 @@ class Streams:
         )
         if not chosen:
             raise InputError("at least one row must be kept")
-        self._origins = [self._origins[row] for row in chosen]
-        self._tokens, self._mask = self._tokens[chosen], self._mask[chosen]
+        self._branched |= self._at_prompt_end and len(set(chosen)) < len(chosen)
+        origins = [self._origins[row] for row in chosen]
+        self._origins, self._tokens, self._mask = origins, self._tokens[chosen], self._mask[chosen]
         plans = []
         for pack in self._packs:
             place = {lane: i for i, lane in enumerate(pack.lanes)}
@@ -235,20 +312,28 @@ class Streams:
 
     def _start(self, lanes: list[Lane]) -> Pack:
         """Prefill lanes, once for each prompt among them, and bring them up to date."""
-        keys = [(self._origins[row], stream) for row, stream in lanes]
+        keys = [(row if self._folded else self._origins[row], stream) for row, stream in lanes]
         place = {key: i for i, key in enumerate(dict.fromkeys(keys))}
         distinct = list(place)
         size = max(len(self._prompt_ids), _PREFILL_TOKENS // self._prompt_ids.shape[1])
         if self.speaker.static_length:  # its memory is to stay where it is
             size = len(distinct)
         groups = [distinct[i : i + size] for i in range(0, len(distinct), size)]
-        pack, *more = (
-            Pack(self.speaker, g, gather([(self._prompts[s], row) for row, s in g])) for g in groups
-        )
+        pack, *more = (Pack(self.speaker, group, self._prompt(group), self._folded) for group in groups)
         pack.absorb(more)
         pack.rearrange(lanes, [place[key] for key in keys])
-        pack.catch_up(self._tokens, self._mask, self._padded)
+        self._catch_up(pack)
         return pack
+
+    def _prompt(self, keys: list[Lane]) -> Prompt:
+        """Each key is a prompt's number, or a row once text is folded in, and a stream."""
+        if not self._folded:
+            return gather([(self._prompts[stream], origin) for origin, stream in keys])
+        prompt = gather([(self._prompts[stream], self._origins[row]) for row, stream in keys])
+        text = [row for row, _ in keys], slice(self._folded)
+        embeds = self.speaker.module.get_input_embeddings()(self._tokens[text])
+        # PaliGemma marks causal text with 1, and Gemma 3 its images.
+        return extend(prompt, embeds, self._mask[text], int(self.layout.family.causal is False))
 
 
 class _Prompts:

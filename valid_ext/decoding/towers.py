@@ -1,6 +1,7 @@
 """Where a model keeps its vision blocks and language model, and what is known of each family."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -26,7 +27,7 @@ class Tower:
 class Family:
     norm: str | None = None  # the last part of its name
     paper_layers: dict[int, range] = field(default_factory=dict)  # by depth
-    causal: bool = True  # whether the image's tokens are blind to the text after them
+    causal: bool | None = True  # whether a prompt's tokens are blind to the text after them; None if unknown
 
 
 FAMILIES = {
@@ -44,7 +45,7 @@ FAMILIES = {
     "qwen3_vl": Family("merger.norm"),
     "smolvlm": Family("post_layernorm"),
 }
-_UNLISTED = Family(causal=False)
+_UNLISTED = Family(causal=None)
 _BLOCKS = re.compile(r"\b(vision_tower|vision_model|visual)\.(.*\.)?(layers?|blocks)$")
 
 
@@ -70,7 +71,8 @@ class Layout:
         return tuple(self.family.paper_layers.get(self.depth, sorted(even)))
 
 
-def find_layout(model: Any, tower: Tower | None = None) -> Layout:
+def find_layout(model: Any, tower: Tower | None = None, read: int | Sequence[int] | None = None) -> Layout:
+    """`read` is a call's own `vision_feature_layer`, which overrides the config's."""
     modules = dict(model.named_modules())
     lists = [name for name, module in modules.items() if isinstance(module, nn.ModuleList)]
     config = model.config
@@ -83,7 +85,7 @@ def find_layout(model: Any, tower: Tower | None = None) -> Layout:
                 f"--blocks and --standard-layer. Its lists of modules: {', '.join(lists[:8])}"
             )
         blocks = next(filter(_BLOCKS.search, lists))
-        read = getattr(config, "vision_feature_layer", -1)
+        read = getattr(config, "vision_feature_layer", -1) if read is None else read
         layers = sorted(n % (len(modules[blocks]) + 1) for n in ([read] if isinstance(read, int) else read))
         deepstack = getattr(config.vision_config, "deepstack_visual_indexes", ())
         norms = (name for name in modules if name.endswith(f".{family.norm}") and "qformer" not in name)
