@@ -26,6 +26,16 @@ def eager(logits: Tensor, layer_logits: Tensor, k: int, alpha: float, beta: floa
     return scores.masked_fill(log_p < cut, -math.inf).log_softmax(-1)
 
 
+def eager_sample(
+    logits: Tensor, layer_logits: Tensor, uniform: Tensor, temperature: float, *rule: Any
+) -> tuple[Tensor, Tensor]:
+    """`sample` likewise."""
+    result = eager(logits, layer_logits, *rule)
+    totals = (result / temperature).softmax(-1).cumsum(-1)
+    token = torch.searchsorted(totals, uniform[:, None] * totals[:, -1:], right=True)
+    return token[:, 0], result.gather(-1, token)[:, 0]
+
+
 def floor(logits: Tensor, layer_logits: Tensor, out: Tensor) -> Tensor:
     """One read of the inputs and one write into memory already mapped, as fast as torch can."""
     for tensor in (logits, layer_logits):

@@ -20,17 +20,16 @@ class Case:
     kind: str = "contested"  # or "decided", "real", "beta 0", "flat"
     strided: bool = False  # the last position of [L, B, 2, V]
     one_thread: bool = False
-    avx2: bool = False  # for the kernel alone: the baselines keep the widest instructions
     relatives: bool = False  # also time the op's relatives and the fallback
 
     def __str__(self) -> str:
-        flags = [name.replace("_", " ") for name in ("strided", "one_thread", "avx2") if getattr(self, name)]
+        flags = [name.replace("_", " ") for name in ("strided", "one_thread") if getattr(self, name)]
         dtype = {F32: "fp32", BF16: "bf16", F16: "fp16"}[self.dtype]
         return " ".join([f"{self.batch}x{self.layers}x{self.vocab}", dtype, self.space, *flags])
 
     @property
     def group(self) -> str:
-        return HEADLINE if self.kind == "contested" and self.layers >= 5 and not self.avx2 else self.kind
+        return HEADLINE if self.kind == "contested" and self.layers >= 5 else self.kind
 
     @property
     def rule(self) -> tuple[int, float, float, str]:
@@ -99,8 +98,6 @@ CASES = [
     Case(1, 1, 32_064, F32, "logit"),
     Case(64, 1, 152_064, BF16, "logit"),
     Case(8, 2, 262_208, F16),
-    Case(1, 7, 32_064, F32, avx2=True),
-    Case(16, 5, 152_064, BF16, "logit", avx2=True),
     Case(1, 7, 32_064, F32, kind="beta 0"),
     Case(1, 1, 49_280, BF16, "logit", kind="beta 0"),
     Case(16, 7, 152_064, BF16, "logit", kind="beta 0"),
@@ -109,6 +106,6 @@ CASES = [
     Case(48, 7, 49_280, BF16, kind="real"),
     Case(16, 7, 32_064, F32, kind="decided"),
 ]
-GPU_CASES = [case for case in CASES if not (case.one_thread or case.avx2)]
+GPU_CASES = [case for case in CASES if not case.one_thread]
 GPU_CASES += [Case(1, 7, 152_064, BF16), Case(256, 7, 152_064, BF16)]
 REHEARSAL_CASES = [Case(2, 5, 3000, BF16, strided=True, relatives=True)]

@@ -40,7 +40,7 @@ def main() -> None:
             timings = {}
             for block, warps in CHOICES[:2] if REHEARSAL else CHOICES:
                 entry.update(block=block, warps=warps)
-                triton_kernels.plan.cache_clear()
+                triton_kernels.plan_for.cache_clear()
                 timings[block, warps] = times = [microseconds(copies) for copies in inputs]
                 rows.append([dtype, vocab, block, warps, " / ".join(f"{time:.1f}" for time in times)])
             entry["block"], entry["warps"] = min(timings, key=lambda choice: geometric_mean(timings[choice]))

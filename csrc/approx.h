@@ -11,12 +11,6 @@ constexpr double kLn2 = 0.693147180559945309, kLog2e = 1.442695040888963407;
 // The least argument of pow2. Powers this small vanish in any sum, yet are normal floats.
 constexpr float kLeastPower = -120;
 
-#if defined(VALID_ISA_avx512)
-constexpr bool kPow2TakesAnything = true;
-#else
-constexpr bool kPow2TakesAnything = false;
-#endif
-
 // 2^y for y in [kLeastPower, 1], within 2e-7 relative. Exact at integers, and NaN for NaN.
 VALID_INLINE Vec pow2(Vec y) {
 #if defined(VALID_ISA_avx512)
@@ -31,6 +25,23 @@ VALID_INLINE Vec pow2(Vec y) {
   return p * (Vec)((Bits)rounded << 23);
 #endif
 }
+
+// The exponential of the pass over all logits, whose time it sets: kUnit * 2^y for z = kStep * y and y <= 0, within
+// 2.2e-7 relative. A y under kLeastPower gives 0, or else something that makes z times it NaN or over kWrapped.
+#if defined(VALID_ISA_avx512)
+constexpr float kStep = 1, kUnit = 1;
+VALID_INLINE Vec bulk_pow2(Vec z) { return pow2(z); }
+#else
+// In fixed point. The fraction's polynomial, in g = 1 + fraction, is monic and needs no fourth power.
+constexpr float kStep = 0x1p23f, kUnit = 547.74609375f;
+VALID_INLINE Vec bulk_pow2(Vec z) {
+  const Bits fixed = truncate(z);
+  const Vec g = (Vec)((fixed & 0x7fffff) | 0x3f800000);
+  const Vec p = (((g * g + 20.5073929f) * g + 60.0481377f) * g + 193.049911f) * g + 273.140656f;
+  return (Vec)((Bits)p + (fixed & 0xff800000));
+}
+#endif
+constexpr float kWrapped = 255 * kStep * kUnit;
 
 // e^d for d <= 0, and 0 where that is under 2^kLeastPower.
 VALID_INLINE Vec exp_or_zero(Vec d) {

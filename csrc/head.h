@@ -16,6 +16,8 @@ struct Head {
   VALID_INLINE int count(Vec x) const { return count_at_least(gap(x), splat(cut)); }
 };
 
+constexpr double kUsualFloor = -100;  // of ln q, in logit space
+
 struct Reference {
   const void* logits;
   Softmax softmax;
@@ -27,20 +29,17 @@ struct Rule {
   Head head;
   Softmax base{};
   double alpha;
+  bool logit_space;
   int count = 0;
   Reference references[kMaxLayers];
-};
-
-// A chunk's scores are written as logarithms. They sum to `mass` and are short by `offset`.
-struct Scores {
-  double offset, mass;
 };
 
 // The vectors of a chunk that hold part of the head: a sparse head costs little, a dense one no more than a pass.
 struct Active {
   int count = 0;
   int start[kChunk / kLanes];
-  Vec gap[kChunk / kLanes];  // the base's `logit - top`, and NaN outside the head
+  // First the base's `logit - top`, with NaN outside the head. Then the scores, as logarithms, with -inf there.
+  Vec value[kChunk / kLanes];
 
   template <class T>
   VALID_INLINE void find(const Chunk<T>& base, const Head head) {
@@ -57,7 +56,7 @@ struct Active {
       for (int j = 0; j < kUnroll; ++j) {
         const Vec x = T::load(group + j * kLanes), d = head.gap(x);
         start[n] = i + j * kLanes;
-        gap[n] = d >= head.cut ? larger(splat(Float32::kMinimum), d) : splat(kNan);
+        value[n] = d >= head.cut ? larger(splat(Float32::kMinimum), d) : splat(kNan);
         n += head.count(x) > 0;
       }
     }
@@ -65,30 +64,18 @@ struct Active {
   }
 };
 
-// A chunk of the result.
-struct Output {
-  float* data;
-  int size;
-
-  VALID_INLINE void put(int i, Vec v) const {
-    if (i + kLanes <= size) return store(data + i, v);
-    memcpy(data + i, &v, (size - i) * sizeof(float));
-  }
-  VALID_INLINE void fill(float x) const {
-    for (int i = 0; i < size; ++i) data[i] = x;
-  }
-  VALID_INLINE void add(float x) const {
-    for (int i = 0; i < size; ++i) data[i] += x;
-  }
+// A chunk's scores sum to `mass`, and their logarithms are short by `offset`.
+struct Total {
+  double offset, mass;
 };
 
 // s = max(0, (1 + alpha) p - sum of pull * q)
 template <class T>
-Scores prob_scores(const Rule& rule, const Active& active, int64_t vocab, int64_t index, Output out) {
+Total prob_scores(const Rule& rule, Active& active, int64_t vocab, int64_t index) {
   const int n = active.count;
   Vec s[kChunk / kLanes];
   const float gain = float((1 + rule.alpha) / rule.base.mass);
-  for (int a = 0; a < n; ++a) s[a] = gain * exp_or_zero(active.gap[a]);
+  for (int a = 0; a < n; ++a) s[a] = gain * exp_or_zero(active.value[a]);
   for (int r = 0; r < rule.count; ++r) {
     const Reference& reference = rule.references[r];
     const Chunk<T> chunk(reference.logits, vocab, index);
@@ -97,22 +84,22 @@ Scores prob_scores(const Rule& rule, const Active& active, int64_t vocab, int64_
   }
   Sum mass;
   for (int a = 0; a < n; ++a) {
-    const Vec in_head = active.gap[a] <= 0 ? s[a] : Vec{};
+    const Vec in_head = active.value[a] <= 0 ? s[a] : Vec{};
     const auto kept = in_head >= 0x1p-126f;
     mass.add(kept ? in_head : Vec{});
-    out.put(active.start[a], kept ? ln(in_head) : splat(-kInf));
+    active.value[a] = kept ? ln(in_head) : splat(-kInf);
   }
   return {0, mass.value()};
 }
 
 // ln s = (1 + alpha) ln p - sum of pull * ln q, up to a constant. In double, as large terms cancel.
 template <class T>
-Scores logit_scores(const Rule& rule, const Active& active, int64_t vocab, int64_t index, Output out) {
+Total logit_scores(const Rule& rule, Active& active, int64_t vocab, int64_t index) {
   const int n = active.count;
   Wide u[kChunk / kLanes], floor[kChunk / kLanes];
-  const Doubles usual_floor = -100 - Doubles{}, nothing = -double(kInf) - Doubles{};
+  const Doubles usual_floor = kUsualFloor - Doubles{}, nothing = -double(kInf) - Doubles{};
   for (int a = 0; a < n; ++a) {
-    const Wide gap = widen(active.gap[a]);
+    const Wide gap = widen(active.value[a]);
     u[a] = {gap.low * (1 + rule.alpha), gap.high * (1 + rule.alpha)};
     floor[a] = {smaller(gap.low - rule.base.log_mass, usual_floor), smaller(gap.high - rule.base.log_mass, usual_floor)};
   }
@@ -133,9 +120,8 @@ Scores logit_scores(const Rule& rule, const Active& active, int64_t vocab, int64
   Sum mass;
   for (int a = 0; a < n; ++a) {
     const Vec score = narrow({u[a].low - top, u[a].high - top});
-    const Vec kept = active.gap[a] <= 0 ? score : splat(-kInf);
-    mass.add(exp_or_zero(kept));
-    out.put(active.start[a], kept);
+    active.value[a] = active.value[a] <= 0 ? score : splat(-kInf);
+    mass.add(exp_or_zero(active.value[a]));
   }
   return {top, mass.value()};
 }

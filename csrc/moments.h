@@ -111,7 +111,7 @@ struct Sums {
   Sum mass;
   Vec moment[2] = {};
 
-  // Adds a group, with y = exponent(x).
+  // Adds a group, with kStep * y = exponent(x).
   template <class T, class F>
   VALID_INLINE void add(const typename T::Storage* group, F exponent) {
     Vec y[kUnroll], power[kUnroll];
@@ -122,7 +122,7 @@ struct Sums {
       y[j + 1] = exponent(x.b);
     }
     VALID_UNROLL
-    for (int j = 0; j < kUnroll; ++j) moment[j % 2] += y[j] * (power[j] = pow2(y[j]));
+    for (int j = 0; j < kUnroll; ++j) moment[j % 2] += y[j] * (power[j] = bulk_pow2(y[j]));
     VALID_UNROLL
     for (int half = kUnroll / 2; half; half /= 2) {
       VALID_UNROLL
@@ -130,17 +130,24 @@ struct Sums {
     }
     mass.add(power[0]);
   }
+
+  // Whether an exponent was too low for bulk_pow2. No y 2^y is under -0.54, so a lane's others cannot hide it.
+  VALID_INLINE bool spoilt() const {
+    constexpr float kLimit = kWrapped - 0.54f * kStep * kUnit * kChunk / kLanes / 2;
+    static_assert(kLimit > kStep * kUnit || !kFused);
+    return nan_lanes(moment[0], moment[1]) || count_at_least(larger(moment[0], moment[1]), splat(kStep * kUnit));
+  }
 };
 
-// A NaN or +inf makes the mass NaN. `meanwhile(i)` runs beside each whole group, in the arithmetic's idle slots.
+// A NaN or +inf makes the moment NaN. `meanwhile(i)` runs beside each whole group, in the arithmetic's idle slots.
 template <class T, class F>
 VALID_INLINE Moments moments(const Chunk<T>& chunk, float top, F meanwhile) {
-  // Where pow2 takes any argument, an ordinary chunk needs no floor, and one fused step gives its exponents.
-  // They are then all off by the rounding of `origin`, which the last lines take out.
-  constexpr float kScale = float(kLog2e);
-  const bool ordinary = kPow2TakesAnything && top > -1024 && top < 1024;
+  // An ordinary chunk needs no floor, and one fused step gives its exponents. They are then all off by the
+  // rounding of `origin`, which the last lines take out.
+  constexpr float kScale = float(kLog2e) * kStep;
+  const bool ordinary = kFused && top > -1024 && top < 1024;
   const float pivot = ordinary ? 0 : top, origin = ordinary ? top * kScale : 0;
-  const auto floored = [=](Vec x) { return larger(splat(kLeastPower), (x - pivot) * kScale - origin); };
+  const auto floored = [=](Vec x) { return larger(splat(kLeastPower * kStep), (x - pivot) * kScale - origin); };
   Sums sums;
   if (ordinary) {
     for (int i = 0; i < chunk.whole; i += kGroup) {
@@ -148,7 +155,7 @@ VALID_INLINE Moments moments(const Chunk<T>& chunk, float top, F meanwhile) {
       sums.add<T>(chunk.data + i, [=](Vec x) { return x * kScale - origin; });
     }
   }
-  if (!ordinary || nan_lanes(sums.moment[0], sums.moment[1])) {  // a masked logit made 0 * -inf
+  if (!ordinary || sums.spoilt()) {
     sums = {};
     for (int i = 0; i < chunk.whole; i += kGroup) {
       meanwhile(i);
@@ -157,9 +164,9 @@ VALID_INLINE Moments moments(const Chunk<T>& chunk, float top, F meanwhile) {
   }
   if (chunk.whole < chunk.size) sums.add<T>(chunk.tail, floored);
 
-  const double error = origin - double(top - pivot) * kScale, step = error * kLn2;
-  const double scale = 1 + step + step * step / 2, mass = sums.mass.value();
-  return {top, scale * mass, scale * (lane_sum(sums.moment[0] + sums.moment[1]) + error * mass)};
+  const double error = (origin - double(top - pivot) * kScale) / kStep, step = error * kLn2;
+  const double scale = (1 + step + step * step / 2) * (1 / double(kUnit)), mass = sums.mass.value();
+  return {top, scale * mass, scale * (lane_sum(sums.moment[0] + sums.moment[1]) / kStep + error * mass)};
 }
 
 // A stream's softmax is e^(x - top) / mass.
@@ -179,7 +186,7 @@ inline Softmax merge(const Moments* chunks, int64_t count, float minimum) {
     moment += scale * (chunks[c].moment + shift * chunks[c].mass);
   }
   const double log_mass = log(mass);
-  return {top, mass, log_mass, top > minimum ? float(log_mass - kLn2 * moment / mass) : kNan};
+  return {top, mass, log_mass, top > minimum ? larger(0.f, float(log_mass - kLn2 * moment / mass)) : kNan};
 }
 
 }  // namespace

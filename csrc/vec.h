@@ -30,6 +30,9 @@ constexpr int kLanes = 8, kUnroll = 4;
 constexpr int kLanes = 4, kUnroll = 4;
 #endif
 
+// Whether a * b + c is rounded once, and a lane sums few enough of a chunk's logits, for the pass's shortest form.
+constexpr bool kFused = kLanes >= 8;
+
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
@@ -72,14 +75,19 @@ VALID_INLINE int count_at_least(Vec a, Vec b) { return __builtin_popcount(_mm256
 VALID_INLINE int nan_lanes(Vec a, Vec b) { return _mm256_movemask_ps(_mm256_cmp_ps(a, b, _CMP_UNORD_Q)); }
 VALID_INLINE Bits extend(Shorts h) { return (Bits)_mm256_cvtepu16_epi32((__m128i)h); }
 VALID_INLINE Vec from_float16(Shorts h) { return _mm256_cvtph_ps((__m128i)h); }
+VALID_INLINE Bits truncate(Vec x) { return (Bits)_mm256_cvttps_epi32(x); }  // the least integer for all below it
 #elif defined(VALID_ISA_neon)
 VALID_INLINE Vec larger(Vec a, Vec b) { return vmaxq_f32(a, b); }
 VALID_INLINE int count_at_least(Vec a, Vec b) { return -vaddvq_s32((int32x4_t)(a >= b)); }
 VALID_INLINE Bits extend(Shorts h) { return vmovl_u16(h); }
 VALID_INLINE Vec from_float16(Shorts h) { return vcvt_f32_f16(vreinterpret_f16_u16(h)); }
+VALID_INLINE Bits truncate(Vec x) { return (Bits)vcvtq_s32_f32(x); }
 #else
 #if defined(__SSE2__)
 VALID_INLINE Vec larger(Vec a, Vec b) { return _mm_max_ps(a, b); }
+VALID_INLINE Bits truncate(Vec x) { return (Bits)_mm_cvttps_epi32(x); }
+#else
+VALID_INLINE Bits truncate(Vec x) { return (Bits)__builtin_convertvector(x > -0x1p31f ? x : splat(-0x1p31f), Ints); }
 #endif
 VALID_INLINE int count_at_least(Vec a, Vec b) {
   const Ints is = a >= b;

@@ -7,7 +7,7 @@ import valid_ext
 
 # Before Triton is first imported: without a GPU its kernels run in the interpreter.
 if not torch.cuda.is_available():
-    os.environ["TRITON_INTERPRET"] = "1"
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 torch.backends.cudnn.allow_tf32 = False  # tests compare batches with single rows
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers already fill the cores
     os.environ["OMP_NUM_THREADS"] = "1"

@@ -1,135 +1,84 @@
 """The GPU back end, installed as `valid_ext.triton_kernels`.
 
-A call is three launches: moments.py, scores.py and normalise.py. They share nothing but freshly allocated
-scratch, with no counter or atomic, so streams and CUDA graphs need no care. Loops are `while` loops, since
-Triton 3.6's interpreter cannot take a `range` of a run-time value under NumPy 2.4.
+A call is two launches, moments.py and finish.py. They share nothing but freshly allocated scratch, so streams
+and CUDA graphs need no care. Loops are `while` loops, since Triton 3.6's interpreter cannot take a `range` of
+a run-time value under NumPy 2.4.
 """
 
-import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .launch import INTERPRETED, Variant, settings_for
-from .merge import contested_kernel
-from .moments import STREAMS, moments_kernel
-from .normalise import normalise_kernel
-from .scores import scores_kernel
+from valid_ext.op.backends import Unavailable
+from valid_ext.op.layout import Layout, layout_of
+from valid_ext.op.outputs import Outputs
+from valid_ext.op.rule import Rule, row_step
+
+from . import arguments
+from .launch import INTERPRETED, address
+from .plan import plan_for
 
 NAME = "triton"
+
 _F32 = torch.float32
+_SEVERAL_GPUS = torch.cuda.device_count() > 1
+_SCORE, _FINISH, _RESULT, _STATS = (
+    bit.value for bit in (arguments.SCORE, arguments.FINISH, arguments.RESULT, arguments.STATS)
+)
+_NO_COLUMNS, _NONE_GIVEN = (None,) * 5, (False,) * 5
+# Under this beta a head spans most chunks, too many for one program to normalise: a third launch does it.
+_DENSE = 1e-6
 
 
-def variants(
-    base: torch.dtype,
-    layer: torch.dtype,
-    vocab: int,
-    layers: int,
-    aligned: bool,
-    logit_space: bool,
-    per_row: bool,
-) -> tuple[Variant, ...]:
-    """The kernels of one call, in order. No layers means `contested`."""
-    settings = settings_for(vocab, layer)
-    block, warps = settings["block"], settings["warps"]
-    moments = Variant(moments_kernel, (base, layer, _F32), (block,), warps, aligned)
-    if not layers:
-        return moments, Variant(contested_kernel, (_F32, torch.bool), (), 1, False)
-    padded = next(size for size in (8, 32, 128) if layers <= size)
-    wide = min(block // 256, 16)  # the scores take many registers a token
-    return (
-        moments,
-        Variant(
-            scores_kernel, (base, layer, *[_F32] * 5), (block, padded, logit_space, per_row), wide, aligned
-        ),
-        Variant(normalise_kernel, (base, *[_F32] * 3), (block, per_row), warps, aligned),
-    )
-
-
-@functools.lru_cache(maxsize=1024)
-def plan(device: torch.device, *key: Any) -> tuple[int, list[Callable[..., None]]]:
-    """The number of chunks, and a launcher for each of `variants(*key)`."""
-    kernels = variants(*key)
-    return -(-key[2] // kernels[0].constants[0]), [kernel.launcher(device) for kernel in kernels]
-
-
-def _cut(beta: float) -> float:
-    return math.log(beta) if beta else -math.inf
-
-
-def _elsewhere(device: torch.device) -> bool:
-    return device.type == "cuda" and device.index != torch.cuda.current_device()
-
-
-def contested(logits: Tensor, beta: float) -> Tensor:
-    device = logits.device
-    if _elsewhere(device):
+def run(layout: Layout, logits: Tensor, layer_logits: Tensor | None, rule: Rule, out: Outputs) -> None:
+    device = layout.device
+    if _SEVERAL_GPUS and device.type == "cuda" and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
-            return contested(logits, beta)
-    rows, vocab = logits.shape
-    stride = logits.stride(0)
-    aligned = not (logits.data_ptr() % 16 or (vocab | stride) % 8)
-    chunks, (moments, decide) = plan(device, logits.dtype, logits.dtype, vocab, 0, aligned, False, False)
-    scratch = torch.empty(rows * (STREAMS.value + 3) * chunks, dtype=_F32, device=device)
-    result = torch.empty(rows, dtype=torch.bool, device=device)
-    moments(rows * chunks, 1, logits, logits, scratch, vocab, stride, 0, 0, 0)
-    decide(rows, 1, scratch, result, chunks, _cut(beta))
-    return result
-
-
-def contrast(
-    logits: Tensor,
-    layer_logits: Tensor,
-    k: int,
-    alpha: float,
-    beta: float,
-    settings: Tensor | None,
-    logit_space: bool,
-    renormalize: bool,
-    stats: bool,
-) -> tuple[Tensor, ...]:
-    device = logits.device
-    if _elsewhere(device):
-        with torch.cuda.device(device):
-            return contrast(logits, layer_logits, k, alpha, beta, settings, logit_space, renormalize, stats)
-    rows, layers, vocab = layer_logits.shape
-    stride, (row_stride, layer_stride, _) = logits.stride()[0], layer_logits.stride()
-    aligned = not (
-        (logits.data_ptr() | layer_logits.data_ptr()) % 16 or (vocab | stride | row_stride | layer_stride) % 8
+            return run(layout, logits, layer_logits, rule, out)
+    k, alpha, beta, temperature, logit_space, renormalize, per_row = rule
+    result, entropy, weight, token, log_prob, contested = out
+    own: tuple[Any, ...] = _NO_COLUMNS
+    given: tuple[bool, ...] = _NONE_GIVEN
+    if per_row is not None:
+        own = (*[None if values is None else (address(values), row_step(values)) for values in per_row],)
+        given = (*[values is not None for values in per_row],)
+    base, candidates = logits.data_ptr(), 0 if layer_logits is None else layer_logits.data_ptr()
+    # A result whose rows are multiples of 8 elements is aligned, as torch allocated it.
+    moments, finish, sizes, chunks, parts, size = plan_for(
+        layout, not (base | candidates) % 16, logit_space, given
     )
-    chunks, (moments, scores, normalise) = plan(
-        device, logits.dtype, layer_logits.dtype, vocab, layers, aligned, logit_space, settings is not None
-    )
-    scratch = torch.empty(rows * (STREAMS.value + 3 * (layers + 1)) * chunks, dtype=_F32, device=device)
-    programs, cut = rows * chunks, _cut(beta)
-    moments(
-        programs, layers + 1, logits, layer_logits, scratch, vocab, stride, row_stride, layer_stride, layers
-    )
+    stack = (logits, layer_logits, *sizes) if INTERPRETED else (base, candidates, *sizes)
 
-    result = torch.empty(rows, vocab, dtype=_F32, device=device)
-    entropy = weight = scratch  # stands in for the pointers that this call does not use
-    if stats:
-        entropy, weight = result.new_empty(rows, layers), result.new_empty(rows, layers)
-    if settings is None:
-        settings = scratch
-    scores(
-        programs, 1, logits, layer_logits, scratch, settings, result, entropy, weight,
-        vocab, stride, row_stride, layer_stride, layers, k, int(renormalize), int(stats), alpha, cut,
-    )  # fmt: skip
-    normalise(programs, 1, logits, scratch, settings, result, vocab, stride, layers, cut)
-    return (result, entropy, weight) if stats else (result,)
+    memory = torch.empty(size, dtype=_F32, device=device)
+    rows, scratch, cut = layout.rows, address(memory), math.log(beta) if beta else -math.inf
+    if contested is not None:
+        moments(rows * chunks, 1, (stack[0], stack[0], *sizes), None, scratch, scratch, 0)
+        return finish(rows, 1, scratch, address(contested), chunks, cut, own[1])
+    if token is not None and log_prob is not None:
+        task, outputs = 0, (scratch, scratch, scratch, address(token), address(log_prob))
+    elif entropy is not None and weight is not None:
+        task, outputs = (
+            _RESULT | _STATS,
+            (address(result), address(entropy), address(weight), scratch, scratch),
+        )
+    else:
+        task, outputs = _RESULT, (address(result), scratch, scratch, scratch, scratch)
+
+    moments(rows * chunks, layout.layers + 1, stack, own[4], scratch, outputs[0], task)
+    shared = (k, alpha, cut, temperature, int(renormalize))
+    for steps in (_SCORE, _FINISH) if task and beta < _DENSE and chunks > 1 else (_SCORE | _FINISH,):
+        finish(rows, parts, stack, shared, own, outputs, scratch, task | steps)
+    return None
 
 
 def try_out(device: torch.device) -> None:
-    """Raise RuntimeError unless Triton can build and launch a kernel for `device`."""
+    """Raise Unavailable unless Triton can build and load a call's kernels for `device`."""
     if INTERPRETED and device.type in ("cpu", "cuda"):
         return
-    if device.type != "cuda":
-        raise RuntimeError("it takes GPU tensors, or CPU tensors with TRITON_INTERPRET=1")
-    try:
-        contested(torch.zeros(1, 8, dtype=_F32, device=device), 0.5)
-    except Exception as error:  # a missing driver or C compiler, or an old GPU: each has its own type
-        raise RuntimeError(f"{type(error).__name__}: {error}") from error
+    if device.type != "cuda" or not torch.cuda.is_available():
+        raise Unavailable("it takes GPU tensors, or CPU tensors with TRITON_INTERPRET=1")
+    logits = torch.empty(1, 2, 8, dtype=_F32, device=device)
+    with torch.cuda.device(device):
+        plan_for(layout_of(logits[:, 0], logits), True, False, _NONE_GIVEN)

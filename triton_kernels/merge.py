@@ -1,11 +1,30 @@
-"""What a row's chunks add up to. Each program works it out alike, so that none waits for another."""
+"""What a row's moments add up to: its head and its references. Each program works that out for itself."""
+
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
-from .moments import INF, LN2, LOG2E, LOWEST, RUNNER_UP, STREAMS, row_scratch
+from .arguments import RUNNER_UP, STREAMS, Column, Columns, Rule
+from .moments import INF, LN2, LOG2E, LOWEST, row_scratch
 
-TILE = tl.constexpr(128)  # chunks merged at a time
+MAX_ALPHA = tl.constexpr(1e6)
+
+
+class Head(NamedTuple):
+    top: Any  # the base's maximum
+    mass: Any  # its sum of e^(x - top)
+    cut: Any
+    size: Any  # 0 if the row has no answer, 1 if it is decided, and more if it is contested
+
+
+class Candidates(NamedTuple):
+    """Each a vector of LAYERS."""
+
+    top: Any
+    mass: Any
+    entropy: Any
+    weight: Any  # NaN or out of range somewhere, if they cannot be used
 
 
 @triton.jit
@@ -14,13 +33,46 @@ def in_head(x: tl.tensor, top: tl.tensor, cut: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def softmaxes(
-    planes: tl.tensor, streams: tl.tensor, wanted: tl.tensor, chunks: tl.tensor, WIDTH: tl.constexpr
+def setting(own: Column, row: tl.tensor, shared: tl.tensor) -> tl.tensor:
+    if own is not None:
+        shared = tl.load(own.data + row * own.step)
+    return tl.cast(shared, tl.float32)
+
+
+@triton.jit
+def row_cut(own: Column, row: tl.tensor, cut: tl.tensor) -> tl.tensor:
+    """ln beta. A row's own value out of range gives NaN, which leaves no head."""
+    if own is not None:
+        beta = setting(own, row, 0.0)
+        # The only float64, on one number: the cut must round as the host's does.
+        cut = tl.where(beta <= 1, tl.log(beta.to(tl.float64)).to(tl.float32), float("nan"))
+    return tl.cast(cut, tl.float32)
+
+
+@triton.jit
+def find_head(
+    planes: tl.tensor, chunks: tl.tensor, cut: tl.tensor, CHUNKS: tl.constexpr
+) -> tuple[Head, tl.tensor]:
+    """The head, and which chunks hold part of it."""
+    each = tl.arange(0, CHUNKS)
+    tops = tl.load(planes + STREAMS * chunks + each, each < chunks, other=-INF)
+    masses = tl.load(planes + (STREAMS + 1) * chunks + each, each < chunks, other=0.0)
+    runners_up = tl.load(planes + RUNNER_UP * chunks + each, each < chunks, other=-INF)
+    top = tl.maximum(tl.max(tops, 0), LOWEST)
+    mass = tl.sum(tl.exp2((tops - top) * LOG2E) * masses, 0)
+    holders = in_head(tops, top, cut)
+    size = tl.sum(holders.to(tl.int32) + in_head(runners_up, top, cut).to(tl.int32), 0)
+    return Head(top, mass, cut, tl.where(mass > 0, size, 0)), holders
+
+
+@triton.jit
+def _softmaxes(
+    planes: tl.tensor, layer: tl.tensor, wanted: tl.tensor, chunks: tl.tensor, WIDTH: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Each stream's maximum, sum of e^(x - maximum) and entropy. The last two are NaN for a bad stream."""
-    first = planes + (STREAMS + 3 * streams[:, None]) * chunks
-    top = tl.full(streams.shape, LOWEST, tl.float32)
-    mass, moment = tl.zeros(streams.shape, tl.float32), tl.zeros(streams.shape, tl.float32)
+    """Each candidate's maximum, sum of e^(x - maximum) and entropy. The last two are NaN for a bad one."""
+    first = planes + (STREAMS + 3 + 3 * layer[:, None]) * chunks
+    top = tl.full(layer.shape, LOWEST, tl.float32)
+    mass, moment = tl.zeros(layer.shape, tl.float32), tl.zeros(layer.shape, tl.float32)
     start = 0
     while start < chunks:
         chunk = start + tl.arange(0, WIDTH)[None, :]
@@ -42,64 +94,49 @@ def softmaxes(
 
 
 @triton.jit
-def base_top(planes: tl.tensor, chunks: tl.tensor) -> tl.tensor:
-    top = tl.full((), LOWEST, tl.float32)
-    start = 0
-    while start < chunks:
-        chunk = start + tl.arange(0, TILE)
-        top = tl.maximum(
-            top, tl.max(tl.load(planes + STREAMS * chunks + chunk, chunk < chunks, other=-INF), 0)
-        )
-        start += TILE
-    return top
-
-
-@triton.jit
-def survey(planes: tl.tensor, chunks: tl.tensor, cut: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """The base's mass, and its head: 0 if it has no softmax, 1 if decided, more if contested."""
-    base = tl.zeros((1,), tl.int32)
-    tops, masses, _ = softmaxes(planes, base, base == 0, chunks, TILE)
-    top, mass = tl.max(tops, 0), tl.sum(masses, 0)
-    size = 0
-    start = 0
-    while start < chunks:
-        chunk = start + tl.arange(0, TILE)
-        best = tl.load(planes + STREAMS * chunks + chunk, chunk < chunks, other=-INF)
-        runner_up = tl.load(planes + RUNNER_UP * chunks + chunk, chunk < chunks, other=-INF)
-        size += tl.sum(in_head(best, top, cut).to(tl.int32) + in_head(runner_up, top, cut).to(tl.int32), 0)
-        start += TILE
-    return mass, tl.where(mass > 0, size, 0)
-
-
-@triton.jit
-def contested_kernel(scratch: tl.tensor, result: tl.tensor, chunks: tl.tensor, cut: tl.tensor) -> None:
-    """Grid: rows."""
-    row = tl.program_id(0).to(tl.int64)
-    _, size = survey(row_scratch(scratch, row, 0, chunks), chunks, cut)
-    tl.store(result + row, size > 1)
-
-
-@triton.jit
-def row_rule(
-    settings: tl.tensor, row: tl.tensor, alpha: tl.tensor, cut: tl.tensor, PER_ROW: tl.constexpr
-) -> tuple[tl.tensor, tl.tensor]:
-    """Alpha and ln beta. A row's own value out of range gives a NaN cut, which leaves no head."""
-    if PER_ROW:
-        alpha, beta = tl.load(settings + 2 * row), tl.load(settings + 2 * row + 1)
-        allowed = (alpha > -1) & (alpha <= 1e6) & (beta >= 0) & (beta <= 1)
-        cut = tl.where(allowed, tl.log(beta.to(tl.float64)).to(tl.float32), float("nan"))
-    return tl.cast(alpha, tl.float32), cut
-
-
-@triton.jit
-def weights(
-    entropy: tl.tensor, layer: tl.tensor, layers: tl.tensor, k: tl.tensor, renormalize: tl.tensor
-) -> tl.tensor:
+def _weights(entropy: tl.tensor, layer: tl.tensor, rule: Rule) -> tl.tensor:
     """The softmax of the k highest entropies, 0 for the others, and all NaN if one entropy is."""
-    entropy = tl.where(layer < layers, entropy, -INF)
     ahead = (entropy[None, :] > entropy[:, None]) | (entropy[None, :] == entropy[:, None]) & (
         layer[None, :] < layer[:, None]
     )
     share = tl.exp(entropy - tl.max(entropy, 0))
-    kept = share * (tl.sum(ahead.to(tl.int32), 1) < k)
-    return kept / tl.sum(tl.where(renormalize != 0, kept, share), 0)
+    kept = share * (tl.sum(ahead.to(tl.int32), 1) < rule.k)
+    return kept / tl.sum(tl.where(rule.renormalize != 0, kept, share), 0)
+
+
+@triton.jit
+def weigh(
+    planes: tl.tensor,
+    chunks: tl.tensor,
+    layers: tl.tensor,
+    row: tl.tensor,
+    rule: Rule,
+    own: Columns,
+    LAYERS: tl.constexpr,
+) -> Candidates:
+    layer = tl.arange(0, LAYERS)
+    wanted = layer < layers
+    if own.weight is not None:
+        weight = tl.load(own.weight.data + row * own.weight.step + layer, wanted, other=0.0)
+        wanted = weight != 0
+    top, mass, entropy = _softmaxes(planes, layer, wanted, chunks, 512 // LAYERS)
+    if own.weight is not None:
+        weight = tl.where(wanted & (mass != mass), float("nan"), weight)
+    else:
+        weight = _weights(tl.where(wanted, entropy, -INF), layer, rule)
+    return Candidates(top, mass, entropy, weight)
+
+
+@triton.jit
+def contested_kernel(
+    scratch: tl.tensor,
+    result: tl.tensor,
+    chunks: tl.tensor,
+    cut: tl.tensor,
+    beta: Column,
+    CHUNKS: tl.constexpr,
+) -> None:
+    """Grid: rows."""
+    row = tl.program_id(0).to(tl.int64)
+    head, _ = find_head(row_scratch(scratch, row, 0, chunks), chunks, row_cut(beta, row, cut), CHUNKS)
+    tl.store(result + row, head.size > 1)

@@ -1,23 +1,14 @@
-"""Step 1, the only pass over all the logits: each chunk of each stream becomes a few numbers.
-
-Scratch is float32, `[rows, (3 * streams + 5) * chunks]`, in planes of `chunks` numbers. Stream 0 is the base.
-"""
+"""The first launch, the only pass over all the logits: each chunk of each stream becomes a few numbers."""
 
 import triton
 import triton.language as tl
+
+from .arguments import RESULT, RUNNER_UP, STREAMS, TICKETS, Column, Stack
 
 LOG2E = tl.constexpr(1.4426950408889634)
 LN2 = tl.constexpr(0.6931471805599453)
 LOWEST = tl.constexpr(-3.4028234663852886e38)
 INF = tl.constexpr(float("inf"))
-
-# The planes. From STREAMS on, each stream has three: its maximum and, with y = (x - maximum) log2 e,
-# the sums of 2^y and of y 2^y.
-RUNNER_UP = tl.constexpr(0)  # the base's second largest logit
-OFFSET = tl.constexpr(1)  # step 2's scores are short by this plus the next plane
-MASS = tl.constexpr(3)  # and sum to this
-BASE_MASS = tl.constexpr(4)  # the sum of e^(x - maximum) over the head
-STREAMS = tl.constexpr(5)
 
 
 @triton.jit
@@ -26,7 +17,7 @@ def row_scratch(scratch: tl.tensor, row: tl.tensor, layers: tl.tensor, chunks: t
 
 
 @triton.jit
-def load_logits(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
+def _load(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """In float32, with -inf for masked lanes and for the dtype's minimum."""
     x = tl.load(pointers, mask, other=-INF).to(tl.float32)
     if pointers.dtype.element_ty == tl.float16:
@@ -36,6 +27,19 @@ def load_logits(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     else:
         x = tl.where(x <= LOWEST, -INF, x)
     return x
+
+
+@triton.jit
+def load_base(stack: Stack, row: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    return _load(stack.logits + row * stack.logits_stride + tokens, tokens < stack.vocab)
+
+
+@triton.jit
+def load_candidate(
+    stack: Stack, row: tl.tensor, layer: tl.tensor, tokens: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
+    start = row * stack.row_stride + layer.to(tl.int64) * stack.layer_stride
+    return _load(stack.layer_logits + start + tokens, mask)
 
 
 @triton.jit
@@ -52,28 +56,26 @@ def _store_moments(x: tl.tensor, planes: tl.tensor, chunks: tl.tensor) -> tl.ten
 
 @triton.jit
 def moments_kernel(
-    logits: tl.tensor,
-    layer_logits: tl.tensor,
-    scratch: tl.tensor,
-    vocab: tl.tensor,
-    logits_stride: tl.tensor,
-    row_stride: tl.tensor,
-    layer_stride: tl.tensor,
-    layers: tl.tensor,
-    BLOCK: tl.constexpr,
+    stack: Stack, weight: Column, scratch: tl.tensor, result: tl.tensor, task: tl.tensor, BLOCK: tl.constexpr
 ) -> None:
-    """Grid: rows x chunks, then streams."""
-    chunks = tl.cdiv(vocab, BLOCK)
+    """Grid: rows x chunks, then streams. The base's programs also fill the result and clear the tickets."""
+    chunks = tl.cdiv(stack.vocab, BLOCK)
     row, chunk = (tl.program_id(0) // chunks).to(tl.int64), tl.program_id(0) % chunks
     stream = tl.program_id(1)
     tokens = chunk * BLOCK + tl.arange(0, BLOCK)
-    planes = row_scratch(scratch, row, layers, chunks) + chunk
+    planes = row_scratch(scratch, row, stack.layers, chunks) + chunk
     if stream == 0:
-        x = load_logits(logits + row * logits_stride + tokens, tokens < vocab)
+        x = load_base(stack, row, tokens)
+        if (task & RESULT) != 0:
+            tl.store(result + row * stack.vocab + tokens, -INF, tokens < stack.vocab)
         top = _store_moments(x, planes + STREAMS * chunks, chunks)
         tied = tl.sum((x == top).to(tl.int32), 0) > 1
         tl.store(planes + RUNNER_UP * chunks, tl.where(tied, top, tl.max(tl.where(x < top, x, -INF), 0)))
+        tl.store(planes + TICKETS * chunks, 0.0)
     else:
-        start = row * row_stride + (stream - 1).to(tl.int64) * layer_stride
-        x = load_logits(layer_logits + start + tokens, tokens < vocab)
-        _store_moments(x, planes + (STREAMS + 3 * stream) * chunks, chunks)
+        wanted = stream > 0
+        if weight is not None:
+            wanted = tl.load(weight.data + row * weight.step + (stream - 1)) != 0
+        if wanted:
+            x = load_candidate(stack, row, stream - 1, tokens, tokens < stack.vocab)
+            _store_moments(x, planes + (STREAMS + 3 * stream) * chunks, chunks)

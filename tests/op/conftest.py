@@ -32,20 +32,20 @@ def backend(request, monkeypatch, emulated_kernel):
         pytest.skip("needs Triton")
     device = "cuda" if name != "cpp" and torch.cuda.is_available() else "cpu"
     monkeypatch.setenv("VALID_BACKEND", name)
-    backends.select.cache_clear()
+    backends.chosen.clear()
     assert valid_ext.backend(device) == name
 
     emulated = isa in emulation.MACHINES
     module = backends.select(torch.device(device))
-    attribute = "kernel" if isa else "contrast"
-    real = emulated_kernel(isa) if emulated else cpp.KERNELS[isa] if isa else module.contrast
-    calls = []
+    real, calls = module.run, []
+    if isa:
+        monkeypatch.setattr(cpp, "kernel", emulated_kernel(isa) if emulated else cpp.KERNELS[isa])
 
     def spy(*arguments):
-        calls.append([a.data_ptr() if isinstance(a, torch.Tensor) else a for a in arguments])
+        calls.append([a.data_ptr() for a in arguments if isinstance(a, torch.Tensor)])
         return real(*arguments)
 
-    monkeypatch.setattr(module, attribute, spy)
+    monkeypatch.setattr(module, "run", spy)
     yield SimpleNamespace(
         name=name,
         device=device,
@@ -53,5 +53,5 @@ def backend(request, monkeypatch, emulated_kernel):
         emulated=emulated,
         slow=emulated or (name, device) == ("triton", "cpu"),
     )
-    backends.select.cache_clear()
+    backends.chosen.clear()
     assert calls, f"{request.param} never ran"

@@ -30,43 +30,30 @@ def kernel(machine, folder):
         machine=architecture,
     )
 
-    def run(*arguments):
-        rows, vocab, layers, logits, dtype, stride, layer_logits, layer_dtype, row_stride, layer_stride = (
-            arguments[:10]
+    def run(job):
+        blocks = list(_blocks(job))
+        request = job + b"".join(
+            struct.pack("2q", place, size) + ctypes.string_at(address, size)
+            for place, address, size in blocks
         )
-        k, alpha, beta, settings, logit_space, renormalize, *outputs, threads = arguments[10:]
-        inputs = [
-            (logits, ((rows - 1) * stride + vocab) * (2 if dtype else 4)),
-            (
-                layer_logits,
-                ((rows - 1) * row_stride + (layers - 1) * layer_stride + vocab) * (2 if layer_dtype else 4),
-            ),
-            (settings, rows * 8),
-        ]
-        blocks = [ctypes.string_at(address, size) if address else b"" for address, size in inputs]
-        sizes = [
-            size * bool(address)
-            for address, size in zip(outputs, (rows * vocab * 4, *[rows * layers * 4] * 2, rows), strict=True)
-        ]
-        numbers = (
-            rows,
-            vocab,
-            layers,
-            dtype,
-            stride,
-            layer_dtype,
-            row_stride,
-            layer_stride,
-            k,
-            logit_space,
-            renormalize,
-            threads,
-        )
-        request = struct.pack("19q2d", *numbers, *map(len, blocks), *sizes, alpha, beta) + b"".join(blocks)
         command = [f"qemu-{architecture}", "-cpu", cpu, driver, isa]
         reply = subprocess.run(command, input=request, capture_output=True, check=True).stdout
-        for address, size in zip(outputs, sizes, strict=True):
+        for _, address, size in blocks:
             ctypes.memmove(address, reply, size)
             reply = reply[size:]
 
     return run
+
+
+def _blocks(job):
+    """Each pointer's place in the packed job, its value, and the bytes that it reaches."""
+    words = memoryview(job).cast("q")
+    rows, vocab, layers, dtype, layer_dtype, stride, row_stride, layer_stride = words[:8]
+    sizes = {i: 4 * ((rows - 1) * words[i + 1] + (layers if i == 22 else 1)) for i in range(14, 24, 2)}
+    stack = [
+        ((rows - 1) * stride + vocab) * (2 if dtype else 4),
+        ((rows - 1) * row_stride + (layers - 1) * layer_stride + vocab) * (2 if layer_dtype else 4),
+    ]
+    outputs = [rows * size for size in (4 * vocab, 4 * layers, 4 * layers, 8, 4, 1)]
+    sizes |= dict(enumerate(stack + outputs, 25))
+    return ((8 * i, words[i], size) for i, size in sizes.items() if words[i])

@@ -21,8 +21,11 @@ def _log_softmax(logits):
     return x, None if bad else x.log_softmax(0)
 
 
-def reference_row(logits, layer_logits, k=5, alpha=1.0, beta=0.2, space="prob", renormalize=True):
+def reference_row(logits, layer_logits, k=5, alpha=1.0, beta=0.2, space="prob", renormalize=True, given=None):
+    """`given` is the caller's own weights."""
     x, log_p = _log_softmax(logits)
+    if given is not None:
+        layer_logits = layer_logits.masked_fill(given[:, None] == 0, 0)
     log_qs = [_log_softmax(layer)[1] for layer in layer_logits]
     entropy = torch.tensor(
         [math.nan if log_q is None else torch.special.entr(log_q.exp()).sum() for log_q in log_qs],
@@ -31,7 +34,9 @@ def reference_row(logits, layer_logits, k=5, alpha=1.0, beta=0.2, space="prob", 
     order = sorted(range(len(log_qs)), key=lambda i: (-entropy[i], i))
     weight = torch.zeros_like(entropy)
     weight[order[:k]] = entropy[order[:k]].softmax(0) if renormalize else entropy.softmax(0)[order[:k]]
-    if entropy.isnan().any():
+    if given is not None:
+        weight, k = given.cpu().double(), len(given)
+    if entropy.isnan().any() or not ((weight >= 0) & (weight <= 1e6)).all():
         weight[:] = math.nan
 
     undefined = torch.full_like(x, math.nan)
@@ -41,7 +46,7 @@ def reference_row(logits, layer_logits, k=5, alpha=1.0, beta=0.2, space="prob", 
     head = x.isfinite() & (x.float() - x.float().max() >= cut)
     if head.sum() == 1:
         return Row(head.double().log(), entropy, weight, head)
-    if entropy.isnan().any():
+    if weight.isnan().any():
         return Row(undefined, entropy, weight, head)
 
     stable = alpha <= 10 and (k >= len(order) or entropy[order[k - 1]] - entropy[order[k]] > 4e-5)
@@ -73,13 +78,14 @@ def assert_row(result, expected):
 
 
 def assert_parity(logits, layer_logits, **rule):
-    """Check `contrast`, `contrast_stats` and `contested` on every row. Returns the reference's rows."""
+    """Check `contrast` and its relatives on every row. Returns the reference's rows."""
     result = torch.ops.valid.contrast(logits, layer_logits, **rule)
     again, entropy, weight = torch.ops.valid.contrast_stats(logits, layer_logits, **rule)
     contested = torch.ops.valid.contested(logits, rule.get("beta", 0.2))
     assert (result.shape, result.dtype, result.is_contiguous()) == (logits.shape, torch.float32, True)
     assert entropy.shape == weight.shape == layer_logits.shape[:-1]
     assert_same(again, result)
+    assert_sampled(result, *torch.ops.valid.sample(logits, layer_logits, **rule))
     rows = []
     for index in torch.ones(logits.shape[:-1]).nonzero().tolist():
         index = tuple(index)
@@ -92,6 +98,27 @@ def assert_parity(logits, layer_logits, **rule):
             torch.testing.assert_close(weight[index].cpu().double(), expected.weight, **close)
         rows.append(expected)
     return rows
+
+
+def assert_sampled(result, token, log_prob, uniform=None, temperature=1.0):
+    """Hold `sample`'s outputs to `contrast`'s result."""
+    assert (token.dtype, log_prob.dtype) == (torch.int64, torch.float32)
+    assert token.shape == log_prob.shape == result.shape[:-1]
+    result, token, log_prob = result.cpu(), token.cpu(), log_prob.cpu()
+    defined = ~result.isnan().any(-1)
+    assert (token[~defined] == -1).all()
+    assert log_prob[~defined].isnan().all()
+    result, token, log_prob = result[defined], token[defined][:, None], log_prob[defined]
+    assert_same(log_prob, result.gather(1, token)[:, 0])
+    assert log_prob.isfinite().all()
+    if uniform is None or temperature == 0:
+        assert_same(token, result.argmax(1, keepdim=True))
+        return
+    chances = (result.double() / temperature).softmax(1)
+    upper, number = chances.cumsum(1).gather(1, token), uniform.cpu()[defined][:, None]
+    slack = 1e-6 * max(1, 1 / temperature)  # the result's own rounding, divided by the temperature
+    assert (upper - chances.gather(1, token) - slack <= number).all()
+    assert (number < upper + slack).all()
 
 
 def assert_same(a, b):

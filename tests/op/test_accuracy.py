@@ -77,6 +77,28 @@ def test_bfloat16_entropies_rank_finely(backend):
     assert weight.tolist() == [0, 1]
 
 
+@pytest.mark.parametrize("depth", [83, 88, 95, 100, 150, 177.5, 200, 1e4, 1e30])
+def test_one_logit_far_under_a_flat_chunk_adds_nothing(backend, depth):
+    """One nat under the top, flat logits weigh most against the C++ test for a wrapped exponent."""
+    layers = torch.full((1, 4096), -1.0, device=backend.device)
+    layers[0, :2] = torch.tensor([0, -depth])
+    expected = torch.special.entr(layers.double().softmax(-1)).sum()
+    assert stats(layers[0], layers)[1].item() == pytest.approx(expected.item(), abs=2e-5)
+
+
+@pytest.mark.parametrize("shift", [0, -300, 5000])
+def test_large_terms_cancel_in_logit_space(backend, shift):
+    """Tokens 80 nats down come level with the top, through terms of 800."""
+    random = torch.Generator().manual_seed(0)
+    logits = -80 * torch.rand(2, 40, generator=random)
+    layers = logits[:, None] * 1.1 + 0.1 * torch.rand(2, 1, 40, generator=random) + shift
+    logits[:, 0], layers[..., 0] = 0, shift
+    rows = assert_parity(
+        logits.to(backend.device), layers.to(backend.device), alpha=10.0, beta=0.0, space="logit"
+    )
+    assert all(row.stable and row.result.max() < -2 for row in rows)
+
+
 def test_exp_and_log_over_their_range(backend):
     """With the base as its own reference, "prob" takes the logarithm of an exponential."""
     logits = torch.linspace(0, -60, 20_011, device=backend.device)

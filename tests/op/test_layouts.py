@@ -44,6 +44,12 @@ def test_batch_dimensions_that_do_not_merge_are_not_copied(backend):
     logits, layers = logits.view(2, 3, 50)[:, :2], layers.view(2, 3, 2, 50)[:, 1:]
     assert_parity(logits, layers)
     assert {logits[1].data_ptr(), layers[1].data_ptr()} <= set(backend.calls[1])
+    own = torch.rand(3, 2, 2, generator=torch.Generator().manual_seed(0)).to(backend.device).unbind()
+    apart, merged = (
+        torch.ops.valid.sample.per_row(*stack, own[0], alpha=own[1].T, beta=own[2][0, 0])
+        for stack in ((logits, layers), (logits.contiguous(), layers.contiguous()))
+    )
+    torch.testing.assert_close(apart, merged)
 
 
 def test_a_row_past_two_to_the_31(backend):
@@ -64,18 +70,25 @@ def test_a_row_does_not_depend_on_its_batch_or_the_threads(backend, beta, space)
     rows, vocab = (2, 5000) if backend.name == "triton" and backend.slow else (7, 33_001)
     logits, layers = peaked(rows, 3, vocab, device=backend.device)
     logits[0, 5] = 50
-    alone = torch.cat(
-        [contrast(logits[i : i + 1], layers[i : i + 1], 2, 1.0, beta, space) for i in range(rows)]
-    )
+    uniform = torch.linspace(0.1, 0.9, rows, device=backend.device)
+
+    def outputs(part):
+        stack = logits[part], layers[part]
+        return (
+            contrast(*stack, 2, 1.0, beta, space),
+            contrast.weighted(*stack, stack[1][..., 0].float().clamp(0, 1), 1.0, beta, space),
+            *torch.ops.valid.sample(*stack, uniform[part], 2, 1.0, beta, space, temperature=3.0),
+        )
+
+    alone = [torch.cat(parts) for parts in zip(*(outputs(slice(i, i + 1)) for i in range(rows)), strict=True)]
     before = torch.get_num_threads()
     try:
         for threads in (1, 2, 3, 5, 16) if backend.name == "cpp" else (before,):
             torch.set_num_threads(threads)
-            together = contrast(logits, layers, 2, 1.0, beta, space)
             if backend.name == "torch":  # promises no bits
-                torch.testing.assert_close(together, alone)
+                torch.testing.assert_close(outputs(slice(None)), alone)
             else:
-                assert_same(together, alone)
+                assert_same(outputs(slice(None)), alone)
     finally:
         torch.set_num_threads(before)
 
@@ -108,7 +121,7 @@ def test_a_forked_worker_with_one_thread():
     """)
 
 
-def test_a_decided_row_never_reads_its_candidates():
+def test_a_decided_row_and_a_weight_of_0_read_no_candidate():
     run_python("""
         import ctypes, mmap, torch, valid_ext
         assert valid_ext.backend("cpu") == "cpp"
@@ -117,4 +130,6 @@ def test_a_decided_row_never_reads_its_candidates():
         logits = torch.zeros(1, 40_960)
         logits[0, 9] = 5
         assert torch.ops.valid.contrast(logits, layers)[0, 9] == 0
+        assert torch.ops.valid.sample(logits, layers)[0] == 9
+        assert torch.ops.valid.contrast.weighted(logits, layers, torch.zeros(1, 8), beta=0.0).argmax() == 9
     """)

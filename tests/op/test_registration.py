@@ -48,6 +48,46 @@ def test_devices_must_agree_and_contested_checks_too():
         ops.contested(BASE, 2.0)
 
 
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+@pytest.mark.parametrize(
+    ("op", "changes", "message"),
+    [
+        (ops.sample, {"uniform": torch.zeros(2).double()}, "^uniform must be a float32 tensor"),
+        (ops.sample, {"uniform": ONE}, r"^uniform must be of shape \[2\]"),
+        *[(ops.sample, {"temperature": t}, "^temperature must be in") for t in (-1.0, math.inf, math.nan)],
+        (ops.sample.per_row, {"temperature": torch.ones(3)}, "^temperature must be 0-d or of shape"),
+        (ops.contrast.weighted, {"weight": torch.ones(3)}, r"^weight must be of shape \[2, 3\]"),
+        (ops.contrast.weighted, {"weight": torch.ones(2, 3).half()}, "^weight must be a float32 tensor"),
+        (ops.contrast.weighted, {"weight": torch.ones(2, 3), "alpha": -2.0}, "^alpha must be above -1"),
+    ],
+)
+def test_the_relatives_name_bad_arguments(op, changes, message, device):
+    arguments = {name: v.to(device) if isinstance(v, torch.Tensor) else v for name, v in changes.items()}
+    with pytest.raises((TypeError, ValueError), match=message):
+        op(BASE.to(device), LAYERS.to(device), **arguments)
+
+
+@pytest.mark.parametrize("missing", [4, None], ids=["short", "freed"])
+@pytest.mark.parametrize(
+    "name", ["logits", "layer_logits", "uniform", "alpha", "beta", "temperature", "weight"]
+)
+@pytest.mark.parametrize("step", [1, 2])
+def test_a_view_that_its_storage_cannot_hold_is_refused(name, missing, step):
+    shapes = {"logits": (2, 5), "layer_logits": (2, 3, 5)}
+    shapes |= (
+        {"weight": (2, 3)}
+        if name == "weight"
+        else dict.fromkeys(["uniform", "alpha", "beta", "temperature"], (2,))
+    )
+    given = {n: torch.zeros(*s[:-1], step * s[-1])[..., step - 1 :: step] for n, s in shapes.items()}
+    op = ops.contrast.weighted if name == "weight" else ops.sample.per_row
+    op(**given)
+    storage = given[name].untyped_storage()
+    storage.resize_(storage.nbytes() - missing if missing else 0)
+    with pytest.raises(ValueError, match=f"^{name} reaches past the end of its storage"):
+        op(**given)
+
+
 def test_the_schema():
     assert str(ops.contrast.default._schema).replace("0.20000000000000001", "0.2") == (
         "valid::contrast(Tensor logits, Tensor layer_logits, int k=5, float alpha=1., float beta=0.2, "
@@ -61,16 +101,31 @@ def test_opcheck(backend):
     torch.library.opcheck(
         ops.contrast.default, (logits.requires_grad_(), layers), {"beta": 0.0, "space": "logit"}
     )
+    torch.library.opcheck(ops.sample.default, (logits, layers, one / 2))
     if not backend.slow:
-        torch.library.opcheck(ops.contrast.per_row, (logits, layers, 2, one, one / 5))
+        for op in (ops.contrast, ops.contrast_stats):
+            torch.library.opcheck(op.per_row, (logits, layers, 2, one, one / 5))
+        torch.library.opcheck(ops.contrast.weighted, (logits, layers, layers[..., 0].sigmoid()))
         torch.library.opcheck(ops.contrast_stats.default, (logits, layers))
+        torch.library.opcheck(ops.sample.per_row, (logits, layers, one / 2), {"temperature": one})
         torch.library.opcheck(ops.contested.default, (logits,))
+        torch.library.opcheck(ops.contested.per_row, (logits, one / 5))
 
 
 class Step(torch.nn.Module):
     def forward(self, logits, layers):
-        own = ops.contrast.per_row(logits, layers, 2, logits[:, 0].abs(), logits[0, 0].sigmoid())
-        return ops.contrast(logits, layers), own, *ops.contrast_stats(logits, layers), ops.contested(logits)
+        alpha, beta, uniform = logits[:, 0].abs(), logits[0, 0].sigmoid(), logits[:, 1].sigmoid() / 2
+        return (
+            ops.contrast(logits, layers),
+            ops.contrast.per_row(logits, layers, 2, alpha, beta),
+            ops.contrast.weighted(logits, layers, layers[..., 0].sigmoid()),
+            *ops.contrast_stats(logits, layers),
+            *ops.contrast_stats.per_row(logits, layers, 2, alpha, beta),
+            *ops.sample(logits, layers, uniform),
+            *ops.sample.per_row(logits, layers, uniform, alpha=alpha, temperature=beta),
+            ops.contested(logits),
+            ops.contested.per_row(logits, beta),
+        )
 
 
 def test_export_with_dynamic_shapes(backend):
@@ -134,4 +189,4 @@ def test_a_forced_back_end_that_cannot_run_raises(monkeypatch, forced, device, m
 
     monkeypatch.setenv("VALID_BACKEND", forced)
     with pytest.raises((RuntimeError, ValueError), match=message):
-        backends.select.__wrapped__(torch.device(device))
+        type(backends.chosen)()[torch.device(device)]

@@ -91,6 +91,17 @@ def test_a_bad_row_is_nan_and_a_decided_one_ignores_its_candidates(backend, faul
     assert [bool(row.result.isnan().all()) for row in rows] == [True, True, False, False]
 
 
+@pytest.mark.parametrize("rivals", [(0, 1, 2), (0, 1, 8999), (0, 4500, 8999)])
+@pytest.mark.parametrize("survivors", [0, 1])
+def test_the_base_returns_only_if_the_whole_head_is_wiped_out(backend, rivals, survivors):
+    logits, layers = torch.zeros(9000, device=backend.device), torch.zeros(1, 9000, device=backend.device)
+    logits[list(rivals)] = torch.tensor([5, 4.8, 4.6], device=backend.device)
+    layers[0, list(rivals[survivors:])] = 20
+    (row,) = assert_parity(logits, layers, alpha=2.0)
+    assert row.result.isfinite().sum() == (1 if survivors else 3)
+    assert_same(contrast(logits, layers, alpha=2.0).isfinite().cpu(), row.result.isfinite())
+
+
 def test_a_token_that_a_reference_rules_out_stays_finite(backend):
     logits = torch.tensor([0.0, -0.5, -1, -150], device=backend.device)
     layers = torch.tensor([[0, -math.inf, -math.inf, -math.inf]], device=backend.device)
@@ -116,6 +127,11 @@ def test_per_row_settings(backend, space):
     for i in range(4):
         assert_row(result[i], reference_row(logits[i], layers[i], 2, alpha[i].item(), beta[i].item(), space))
     assert result[4:].isnan().all()
+    stats = torch.ops.valid.contrast_stats
+    assert_same(stats.per_row(logits, layers, 2, alpha, beta, space), (result, *stats(logits, layers, 2)[1:]))
+    contested = [bool(torch.ops.valid.contested(logits[i], beta[i].item())) for i in range(7)]
+    assert torch.ops.valid.contested.per_row(logits, beta).tolist() == [*contested, False, False, False]
+    assert set(contested) == {True, False}
     shared = contrast.per_row(
         logits.view(2, 5, 70), layers.view(2, 5, 3, 70), 2, alpha[0], beta[0].expand(2, 5), space
     )

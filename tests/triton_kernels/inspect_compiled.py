@@ -12,19 +12,20 @@ import tempfile
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from valid_ext.triton_kernels.plan import variants
 
-from valid_ext import triton_kernels
-
-# Base dtype, candidates' dtype, V, L, aligned, logit space, per row.
+F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
+NONE, SETTINGS, WEIGHT = (False,) * 5, (True,) * 4 + (False,), (False,) * 4 + (True,)
+# Dtypes, V, L, aligned, logit space, and which values come for each row.
 CALLS = [
-    (torch.bfloat16, torch.bfloat16, 152_064, 7, True, False, False),
-    (torch.float32, torch.float32, 32_064, 24, True, True, True),
-    (torch.float32, torch.float16, 50_257, 128, False, True, False),
-    (torch.bfloat16, torch.bfloat16, 152_064, 0, True, False, False),
+    ((BF16, BF16), 152_064, 7, True, False, NONE),
+    ((F32, F32), 32_064, 24, True, True, SETTINGS),
+    ((F32, F16), 50_257, 128, False, True, WEIGHT),
+    ((BF16, BF16), 152_064, 0, True, False, NONE),
 ]
 
 
-def describe(variant, target):
+def describe(variant, call, target):
     compiled = variant.compile(target)
     if target.backend == "hip":
         code = compiled.asm["amdgcn"]
@@ -38,9 +39,15 @@ def describe(variant, target):
             )
         wide = bool(re.search(r"ld\.global[.\w:]*\.v4\.b32", compiled.asm["ptx"]))
         spilled = sum(map(int, re.findall(r"(?:STACK|LOCAL):(\d+)", usage)))
-    return {"kernel": compiled.name, "aligned": variant.aligned, "wide_loads": wide, "spilled": spilled}
+    return {
+        "kernel": compiled.name,
+        "aligned": call[3] and compiled.name != "contested_kernel",
+        "wide_loads": wide,
+        "spilled": spilled,
+        "float64": call[5] != SETTINGS and "f64" in compiled.asm["ttir"],
+    }
 
 
 name = sys.argv[1]
 target = GPUTarget("cuda", int(name[3:]), 32) if name.startswith("sm_") else GPUTarget("hip", name, 64)
-print(json.dumps([describe(variant, target) for call in CALLS for variant in triton_kernels.variants(*call)]))
+print(json.dumps([describe(variant, call, target) for call in CALLS for variant in variants(*call)]))

@@ -7,7 +7,7 @@ import valid_ext
 from tests.op.reference import assert_parity, assert_same, peaked
 
 pytestmark = pytest.mark.gpu
-contrast = torch.ops.valid.contrast
+contrast, sample = torch.ops.valid.contrast, torch.ops.valid.sample
 
 
 @pytest.fixture
@@ -22,9 +22,11 @@ def cases():
 
 def test_queued_calls_repeat_exactly(cases):
     wrong = torch.zeros((), dtype=torch.bool, device="cuda")
+    uniform = torch.tensor([0.1, 0.5, 0.9], device="cuda")
+    tokens = [sample(*inputs, uniform)[0] for inputs, _ in cases]
     for i in range(100_000):
         inputs, expected = cases[i % 2]
-        wrong |= (contrast(*inputs) != expected).any()
+        wrong |= (contrast(*inputs) != expected).any() | (sample(*inputs, uniform)[0] != tokens[i % 2]).any()
     assert not wrong
 
 
@@ -44,16 +46,17 @@ def test_graph_replay_on_new_data_among_other_allocations(cases):
     static = [t.clone() for t in cases[0][0]]
     alpha = torch.ones(3, device="cuda")
     contrast.per_row(*static, alpha=alpha)
+    sample(*static, alpha / 11)
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        results = contrast(*static), contrast.per_row(*static, alpha=alpha)
+        results = contrast(*static), contrast.per_row(*static, alpha=alpha), sample(*static, alpha / 11)
     for i in range(100):
         inputs, expected = cases[i % 2]
         torch._foreach_copy_(static, list(inputs))
         alpha.fill_(i / 10)
         torch.full((1000 * (i + 1),), torch.nan, device="cuda")
         graph.replay()
-        assert_same(results, (expected, contrast.per_row(*inputs, alpha=alpha)))
+        assert_same(results, (expected, contrast.per_row(*inputs, alpha=alpha), sample(*inputs, alpha / 11)))
 
 
 def test_no_host_sync_and_no_compile_after_warm_up(cases, monkeypatch):
@@ -61,6 +64,9 @@ def test_no_host_sync_and_no_compile_after_warm_up(cases, monkeypatch):
     calls = [
         contrast,
         contrast.per_row,
+        sample,
+        lambda x, y: sample(x, y, torch.rand(len(x), device="cuda")),
+        lambda x, y: contrast.weighted(x, y, torch.rand(y.shape[:2], device="cuda")),
         torch.ops.valid.contrast_stats,
         lambda x, _: torch.ops.valid.contested(x),
     ]

@@ -14,7 +14,7 @@ import valid_ext.op  # noqa: F401
 from valid_ext.decoding.references import Augmented, Noised, Reference, Tap, TextOnly
 from valid_ext.decoding.towers import Layout
 from valid_ext.errors import InputError
-from valid_ext.op.checks import MAX_ALPHA, MAX_LAYERS, check_rule
+from valid_ext.op.rule import MAX_ALPHA, MAX_LAYERS, check_rule
 
 _OP_ARGUMENTS = ("k", "alpha", "beta", "space", "renormalize")
 

@@ -1,10 +1,16 @@
-"""The CPU back end: hands tensors' addresses to the C++ kernel."""
+"""The CPU back end: packs a call into the `Job` of csrc/job.h, and hands that to the C++ kernel."""
 
+import functools
 import importlib
 import os
+import struct
 
 import torch
 from torch import Tensor
+
+from valid_ext.op.layout import Layout
+from valid_ext.op.outputs import Outputs
+from valid_ext.op.rule import PerRow, Rule, row_step
 
 NAME = "cpp"
 
@@ -14,46 +20,30 @@ if _wanted not in KERNELS:
     raise ValueError(f"VALID_CPU_ISA is {_wanted!r}; this processor runs {', '.join(KERNELS)}")
 kernel = KERNELS[_wanted]
 
-_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}  # Dtype in csrc/job.h
-_CPU = torch.device("cpu")  # named, since the default device may be another
+_CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+_LAYOUT, _RULE, _PER_ROW, _ADDRESSES = map(struct.Struct, ("8q", "q3d2q", "10q", "9q"))
+_NO_ROWS = bytes(_PER_ROW.size)
 
 
-def contested(logits: Tensor, beta: float) -> Tensor:
-    rows, vocab = logits.shape
-    result = torch.empty(rows, dtype=torch.bool, device=_CPU)
+@functools.lru_cache(maxsize=1024)
+def _packed_layout(layout: Layout) -> bytes:
+    dtypes = _CODES[layout.dtype], _CODES[layout.layer_dtype]
+    return _LAYOUT.pack(layout.rows, layout.vocab, layout.layers, *dtypes, *layout.strides)
+
+
+def _packed_rows(per_row: PerRow) -> bytes:
+    numbers: list[int] = []
+    for values in per_row:
+        numbers += (0, 0) if values is None else (values.data_ptr(), row_step(values))
+    return _PER_ROW.pack(*numbers)
+
+
+def run(layout: Layout, logits: Tensor, layer_logits: Tensor | None, rule: Rule, out: Outputs) -> None:
+    k, alpha, beta, temperature, logit_space, renormalize, per_row = rule
+    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (layer_logits, *out)]
     kernel(
-        rows, vocab, 0,
-        logits.data_ptr(), _CODES[logits.dtype], logits.stride(0),
-        0, 0, 0, 0,
-        0, 0.0, beta, 0, False, False,
-        0, 0, 0, result.data_ptr(),
-        torch.get_num_threads(),
-    )  # fmt: skip
-    return result
-
-
-def contrast(
-    logits: Tensor,
-    layer_logits: Tensor,
-    k: int,
-    alpha: float,
-    beta: float,
-    settings: Tensor | None,
-    logit_space: bool,
-    renormalize: bool,
-    stats: bool,
-) -> tuple[Tensor, ...]:
-    rows, layers, vocab = layer_logits.shape
-    row_stride, layer_stride, _ = layer_logits.stride()
-    result = torch.empty(rows, vocab, dtype=torch.float32, device=_CPU)
-    if stats:
-        entropy, weight = result.new_empty(rows, layers), result.new_empty(rows, layers)
-    kernel(
-        rows, vocab, layers,
-        logits.data_ptr(), _CODES[logits.dtype], logits.stride()[0],
-        layer_logits.data_ptr(), _CODES[layer_logits.dtype], row_stride, layer_stride,
-        k, alpha, beta, 0 if settings is None else settings.data_ptr(), logit_space, renormalize,
-        result.data_ptr(), entropy.data_ptr() if stats else 0, weight.data_ptr() if stats else 0, 0,
-        torch.get_num_threads(),
-    )  # fmt: skip
-    return (result, entropy, weight) if stats else (result,)
+        _packed_layout(layout)
+        + _RULE.pack(k, alpha, beta, temperature, logit_space, renormalize)
+        + (_NO_ROWS if per_row is None else _packed_rows(per_row))
+        + _ADDRESSES.pack(torch.get_num_threads(), logits.data_ptr(), *addresses)
+    )

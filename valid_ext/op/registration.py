@@ -1,4 +1,7 @@
-"""Registers `torch.ops.valid`: checks a call, lays it out as rows and hands it to the device's back end."""
+"""Registers `torch.ops.valid`. Each op checks its arguments, allocates its outputs and has them filled.
+
+One function serves an op's overloads and, with `traced` set, torch's compilers.
+"""
 
 import functools
 from collections.abc import Callable
@@ -7,129 +10,142 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from valid_ext.op.backends import select
-from valid_ext.op.checks import check_logits, check_per_row, check_rule, check_stack
+from valid_ext.op.layout import Layout, layout_of, traced_layout
+from valid_ext.op.outputs import Outputs
+from valid_ext.op.rows import run
+from valid_ext.op.rule import ALPHA, BETA, SPACE, TEMPERATURE, K, PerRow, Rule, check_rule, remembered_rule
 
-Results = tuple[Tensor, ...]
-
-
-def _by_rows(run: Callable[..., Results], batch: torch.Size, *tensors: Tensor) -> Results:
-    """Apply `run`, which takes one leading dimension, to tensors that have `batch` as theirs."""
-    try:
-        flat = [t.view(batch.numel(), *t.shape[len(batch) :]) for t in tensors]
-    except RuntimeError:  # no one stride steps through the rows, and a copy would cost more than the op
-        parts = [_by_rows(run, batch[1:], *slices) for slices in zip(*tensors, strict=True)]
-        return tuple(torch.stack(results) for results in zip(*parts, strict=True))
-    return tuple(result.view(batch + result.shape[1:]) for result in run(*flat))
+_F32 = torch.float32
 
 
-def _unit_stride(logits: Tensor) -> Tensor:
-    return logits if logits.stride()[-1] == 1 else logits.contiguous()
+class _Ops:
+    def __init__(self, traced: bool, per_row: bool) -> None:
+        self.traced = traced
+        self.layout = traced_layout if traced else layout_of
+        self.shared_rule = check_rule if traced else remembered_rule
+        self.per_row = per_row
 
-
-def _run(
-    logits: Tensor,
-    layer_logits: Tensor,
-    k: int,
-    alpha: float,
-    beta: float,
-    settings: Tensor | None,
-    logit_space: bool,
-    renormalize: bool,
-    stats: bool,
-) -> Results:
-    if not logits.numel():
-        return _allocate(logits, layer_logits, stats=stats)
-    contrast = select(logits.device).contrast
-    logits, layer_logits = _unit_stride(logits), _unit_stride(layer_logits)
-    if logits.ndim == 2:
-        return contrast(logits, layer_logits, k, alpha, beta, settings, logit_space, renormalize, stats)
-
-    def run(base: Tensor, layers: Tensor, own: Tensor | None = None) -> Results:
-        return contrast(base, layers, k, alpha, beta, own, logit_space, renormalize, stats)
-
-    return _by_rows(run, logits.shape[:-1], logits, layer_logits, *(() if settings is None else (settings,)))
-
-
-def _allocate(logits: Tensor, layer_logits: Tensor, *_: Any, stats: bool) -> Results:
-    shapes = [logits.shape, layer_logits.shape[:-1], layer_logits.shape[:-1]] if stats else [logits.shape]
-    return tuple(logits.new_empty(shape, dtype=torch.float32) for shape in shapes)
-
-
-def _contrast(
-    fake: bool,
-    stats: bool,
-    logits: Tensor,
-    layer_logits: Tensor,
-    k: int = 5,
-    alpha: float = 1.0,
-    beta: float = 0.2,
-    space: str = "prob",
-    renormalize: bool = True,
-    settings: Tensor | None = None,
-) -> Tensor | Results:
-    layers = check_stack(logits, layer_logits)
-    check_rule(k, alpha, beta, space)
-    if fake:
-        results = _allocate(logits, layer_logits, stats=stats)
-    else:
-        results = _run(
-            logits, layer_logits, min(k, layers), alpha, beta, settings, space == "logit", renormalize, stats
+    def rule(
+        self,
+        layout: Layout,
+        k: int,
+        alpha: Any,
+        beta: Any,
+        space: str,
+        renormalize: bool,
+        temperature: Any = TEMPERATURE,
+        uniform: Tensor | None = None,
+    ) -> Rule:
+        if uniform is not None:
+            layout.check_beside("uniform", uniform, layout.batch, False, self.traced)
+        if not self.per_row:
+            rule = self.shared_rule(k, alpha, beta, space, renormalize, temperature)
+            return rule if uniform is None else rule.with_rows(PerRow(None, None, None, uniform))
+        own = [value if isinstance(value, Tensor) else None for value in (alpha, beta, temperature)]
+        for name, values in zip(PerRow._fields, own, strict=False):
+            if values is not None:
+                layout.check_beside(name, values, layout.batch, True, self.traced)
+        return self.shared_rule(k, ALPHA, BETA, space, renormalize).with_rows(
+            PerRow._make((*own, uniform, None))
         )
-    return results if stats else results[0]
 
+    def contrast(
+        self,
+        logits: Tensor,
+        layer_logits: Tensor,
+        k: int = K,
+        alpha: Any = ALPHA,
+        beta: Any = BETA,
+        space: str = SPACE,
+        renormalize: bool = True,
+        *,
+        stats: bool = False,
+    ) -> Any:
+        layout = self.layout(logits, layer_logits)
+        rule = self.rule(layout, k, alpha, beta, space, renormalize)
+        result = torch.empty(*layout.shape, dtype=_F32, device=layout.device)
+        if not stats:
+            run(layout, logits, layer_logits, rule, Outputs(result))
+            return result
+        entropy, weight = (result.new_empty(*layout.batch, layout.layers) for _ in range(2))
+        run(layout, logits, layer_logits, rule, Outputs(result, entropy, weight))
+        return result, entropy, weight
 
-def _per_row(
-    fake: bool,
-    logits: Tensor,
-    layer_logits: Tensor,
-    k: int = 5,
-    alpha: Tensor | None = None,
-    beta: Tensor | None = None,
-    space: str = "prob",
-    renormalize: bool = True,
-) -> Tensor | Results:
-    alpha = logits.new_full((), 1.0, dtype=torch.float32) if alpha is None else alpha
-    beta = logits.new_full((), 0.2, dtype=torch.float32) if beta is None else beta
-    check_per_row("alpha", alpha, logits)
-    check_per_row("beta", beta, logits)
-    batch = logits.shape[:-1]
-    settings = torch.stack((alpha.expand(batch), beta.expand(batch)), -1).detach()
-    return _contrast(fake, False, logits, layer_logits, k, 0.0, 0.0, space, renormalize, settings)
+    def weighted(
+        self,
+        logits: Tensor,
+        layer_logits: Tensor,
+        weight: Tensor,
+        alpha: float = ALPHA,
+        beta: float = BETA,
+        space: str = SPACE,
+    ) -> Tensor:
+        layout = self.layout(logits, layer_logits)
+        layout.check_beside("weight", weight, (*layout.batch, layout.layers), False, self.traced)
+        own = PerRow(weight=weight if weight.stride(-1) == 1 else weight.contiguous())
+        rule = self.shared_rule(K, alpha, beta, space).with_rows(own)
+        result = torch.empty(*layout.shape, dtype=_F32, device=layout.device)
+        run(layout, logits, layer_logits, rule, Outputs(result))
+        return result
 
+    def sample(
+        self,
+        logits: Tensor,
+        layer_logits: Tensor,
+        uniform: Tensor | None = None,
+        k: int = K,
+        alpha: Any = ALPHA,
+        beta: Any = BETA,
+        space: str = SPACE,
+        renormalize: bool = True,
+        temperature: Any = TEMPERATURE,
+    ) -> tuple[Tensor, Tensor]:
+        layout = self.layout(logits, layer_logits)
+        rule = self.rule(layout, k, alpha, beta, space, renormalize, temperature, uniform)
+        log_prob = torch.empty(size=layout.batch, dtype=_F32, device=layout.device)
+        token = torch.empty_like(log_prob, dtype=torch.int64)
+        run(layout, logits, layer_logits, rule, Outputs(None, None, None, token, log_prob))
+        return token, log_prob
 
-def _contested(fake: bool, logits: Tensor, beta: float = 0.2) -> Tensor:
-    check_logits(logits)
-    check_rule(beta=beta)
-    if fake or not logits.numel():
-        return logits.new_empty(logits.shape[:-1], dtype=torch.bool)
-    contested, logits = select(logits.device).contested, _unit_stride(logits)
-    if logits.ndim == 2:
-        return contested(logits, beta)
-    return _by_rows(lambda rows: (contested(rows, beta),), logits.shape[:-1], logits)[0]
+    def contested(self, logits: Tensor, beta: Any = BETA) -> Tensor:
+        layout = self.layout(logits, None)
+        rule = self.rule(layout, K, ALPHA, beta, SPACE, True)
+        contested = torch.empty(size=layout.batch, dtype=torch.bool, device=layout.device)
+        run(layout, logits, None, rule, Outputs(contested=contested))
+        return contested
 
 
 _library = torch.library.Library("valid", "DEF")
 
 
-def _register(name: str, signature: str, function: Callable[..., Any], *bound: bool) -> None:
-    _library.define(name + signature, tags=(torch.Tag.pt2_compliant_tag,))
-    _library.impl(name, functools.partial(function, False, *bound), "CompositeExplicitAutograd")
+def _register(name: str, signature: str, function: Callable[[_Ops], Any], per_row: bool = False) -> None:
+    defaults = {"alpha": ALPHA, "beta": BETA, "temperature": TEMPERATURE}
+    settings = {n: f"Tensor? {n}=None" if per_row else f"float {n}={v}" for n, v in defaults.items()}
+    _library.define(name + signature.format(**settings), tags=(torch.Tag.pt2_compliant_tag,))
+    _library.impl(name, function(_Ops(False, per_row)), "CompositeExplicitAutograd")
     _library.impl(name, torch.library.fallthrough_kernel, "Autograd")  # results never require grad
-    torch.library.register_fake(f"valid::{name}", functools.partial(function, True, *bound), lib=_library)
+    torch.library.register_fake(f"valid::{name}", function(_Ops(True, per_row)), lib=_library)
 
 
 _STACK = "Tensor logits, Tensor layer_logits"
-_RULE = 'str space="prob", bool renormalize=True'
-_ARGUMENTS = f"({_STACK}, int k=5, float alpha=1.0, float beta=0.2, {_RULE})"
+_SCORING = f'{{alpha}}, {{beta}}, str space="{SPACE}"'
+_RULE = f"int k={K}, {_SCORING}, bool renormalize=True"
 
-_register("contrast", f"{_ARGUMENTS} -> Tensor", _contrast, False)
-_register(
-    "contrast.per_row",
-    f"({_STACK}, int k=5, Tensor? alpha=None, Tensor? beta=None, {_RULE}) -> Tensor",
-    _per_row,
-)
-_register(
-    "contrast_stats", f"{_ARGUMENTS} -> (Tensor result, Tensor entropy, Tensor weight)", _contrast, True
-)
-_register("contested", "(Tensor logits, float beta=0.2) -> Tensor", _contested)
+for _overload, _per_row in (("", False), (".per_row", True)):
+    _register(f"contrast{_overload}", f"({_STACK}, {_RULE}) -> Tensor", lambda ops: ops.contrast, _per_row)
+    _register(
+        f"contrast_stats{_overload}",
+        f"({_STACK}, {_RULE}) -> (Tensor result, Tensor entropy, Tensor weight)",
+        lambda ops: functools.partial(ops.contrast, stats=True),
+        _per_row,
+    )
+    _register(
+        f"sample{_overload}",
+        f"({_STACK}, Tensor? uniform=None, {_RULE}, {{temperature}}) -> (Tensor token, Tensor log_prob)",
+        lambda ops: ops.sample,
+        _per_row,
+    )
+    _register(
+        f"contested{_overload}", "(Tensor logits, {beta}) -> Tensor", lambda ops: ops.contested, _per_row
+    )
+_register("contrast.weighted", f"({_STACK}, Tensor weight, {_SCORING}) -> Tensor", lambda ops: ops.weighted)
