@@ -6,6 +6,7 @@ import pytest
 
 from tests.decoding import processors
 from valid_ext.cli import main
+from valid_ext.evaluation.asking import Asker
 
 
 @pytest.fixture(scope="session")
@@ -39,9 +40,15 @@ def data(tmp_path, saved_model):
             )
     questions.write_text("".join(json.dumps(record) + "\n" for record in records))
     model = ["--model", saved_model("llava"), "--dtype", "float32"]
-    pope = ["pope", "--questions", questions, "--images", images, *model]
+    files = ["pope", "--questions", questions, "--images", images]
     return SimpleNamespace(
-        images=images, questions=questions, records=records, model=model, pope=pope, photo=images / "1.png"
+        images=images,
+        questions=questions,
+        records=records,
+        model=model,
+        files=files,
+        pope=[*files, *model],
+        photo=images / "1.png",
     )
 
 
@@ -83,3 +90,16 @@ def mme(tmp_path):
             "Is there a dog? Answer yes or no.\tYes\nIs there a cat? Answer yes or no.\tNo\n"
         )
     return task.parent
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """The ids in each batch that is answered from now on."""
+    answers, seen = Asker.answers, []
+
+    def recording(self, method, questions, *rest):
+        seen.append([question.id for question in questions])
+        return answers(self, method, questions, *rest)
+
+    monkeypatch.setattr(Asker, "answers", recording)
+    return seen

@@ -67,6 +67,6 @@ def test_commands(page, valid, saved_model):
             arguments += ["--model", model]
         if "--layers" in arguments:  # the tiny model has fewer
             arguments[arguments.index("--layers") + 1] = "1,2"
-        if arguments[:2] == ["eval", "chair"]:
+        if arguments[:2] == ["eval", "chair"] and "--max-new-tokens" not in arguments:
             arguments += ["--max-new-tokens", 4]
         assert valid(*arguments)

@@ -1,18 +1,15 @@
 import json
+import shutil
 import socket
 import subprocess
 import sys
 
+from tests.cli.folders import rows, texts
 from tests.decoding import processors
 from tests.helpers import ROOT
 from valid_ext import VaLiD, generate, load_settings
+from valid_ext.decoding.chat import Chat
 from valid_ext.evaluation.asking import Asker
-
-
-def texts(path):
-    return [
-        (record["question_id"], record["text"]) for record in map(json.loads, path.read_text().splitlines())
-    ]
 
 
 def test_a_comparison_with_controls(valid, data, tmp_path):
@@ -21,12 +18,12 @@ def test_a_comparison_with_controls(valid, data, tmp_path):
         "eval", *data.pope, "--methods", "plain,valid,vcd+valid", "--alpha", 4, "--controls", "--out", out
     )
     record = json.loads((out / "results.json").read_text())
-    rows = {row["method"]: row for row in record["results"]["pope"]}
-    assert list(rows) == ["plain", "valid", "vcd+valid", "sampling", "mask-sampling", "yes-bias"]
-    assert all(name in table for name in rows)
+    scores = rows(out)
+    assert list(scores) == ["plain", "valid", "vcd+valid", "sampling", "mask-sampling", "yes-bias"]
+    assert all(name in table for name in scores)
     assert record["methods"]["valid"]["method"]["layers"] == [2, 3, 4]
     assert {"torch", "transformers", "valid-ext"} == set(record["versions"])
-    for name, row in rows.items():
+    for name, row in scores.items():
         scored = valid(
             "score",
             "pope",
@@ -84,7 +81,7 @@ def test_an_interrupted_run_resumes_and_other_settings_are_refused(valid, data, 
     [part] = out.glob("valid/part-*")
     part.write_bytes(part.read_bytes()[:-9])
     valid(*command, out)
-    assert sum(asked[3:]) == 18 - 5
+    assert asked[3:] == [3] * 5  # The batch with the cut line runs whole.
     assert texts(out / "valid/answers.jsonl") == texts(tmp_path / "whole/valid/answers.jsonl")
 
     before = {path: path.read_bytes() for path in out.rglob("*.json*")}
@@ -94,7 +91,18 @@ def test_an_interrupted_run_resumes_and_other_settings_are_refused(valid, data, 
 
 
 def test_two_processes_give_the_same_answers(valid, data, tmp_path):
-    command = ["eval", *data.pope, "--methods", "valid", "--sample", "--device", "cpu", "--out"]
+    command = [
+        "eval",
+        *data.pope,
+        "--methods",
+        "valid",
+        "--sample",
+        "--device",
+        "cpu",
+        "--batch-size",
+        3,
+        "--out",
+    ]
     valid(*command, tmp_path / "one")
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
@@ -109,7 +117,7 @@ def test_two_processes_give_the_same_answers(valid, data, tmp_path):
 
 def test_missing_photos_are_reported_before_the_model_loads(valid, data, tmp_path):
     data.photo.unlink()
-    message = valid("eval", *data.pope, "--model", "./nowhere", "--out", tmp_path / "run", fails=True)
+    message = valid("eval", *data.files, "--model", "./nowhere", "--out", tmp_path / "run", fails=True)
     assert "pope.json:4" in message
     assert not (tmp_path / "run").exists()
 
@@ -177,3 +185,53 @@ def test_inspect(valid, data, tmp_path):
     assert all(
         (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG") for name in ("layers", "steps", "step")
     )
+
+
+def test_inspect_replaces_no_file(valid, data, tmp_path):
+    photo = data.photo.rename(tmp_path / "step.png")
+    processors.photo(1).save(data.photo)
+    (tmp_path / "layers.json").write_text("mine")
+    assert "step.png exists" in valid(
+        "inspect", "photo", photo, "Well?", *data.model, "--out", tmp_path, fails=True
+    )
+    assert "layers.json exists" in valid("inspect", *data.pope, "--out", tmp_path, fails=True)
+    assert (photo.read_bytes(), (tmp_path / "layers.json").read_text()) == (data.photo.read_bytes(), "mine")
+
+
+def test_every_command_refuses_a_repeated_option(valid, data, tmp_path):
+    for command in (["eval", *data.pope], ["tune", *data.pope], ["inspect", *data.pope], ["check", "model"]):
+        assert "--device is given 2 times" in valid(*command, "--device=cpu", "--device=auto", fails=True)
+    assert "--answers is given 2 times" in valid("score", "mme", "--answers=a", "--answers=b", fails=True)
+
+
+def test_amber_gets_each_reply_as_yes_or_no(valid, data, tmp_path, monkeypatch):
+    replies = {True: "Yes.", False: "There is no such thing."}
+    monkeypatch.setattr(
+        Asker, "answers", lambda self, _, questions, *rest: [replies[q.label] for q in questions]
+    )
+    data.questions.write_text(json.dumps([record | {"type": "relation"} for record in data.records]))
+    out = tmp_path / "run"
+    for _ in range(2):  # The second time, from the stored answers.
+        assert "reduced to Yes or No" in valid("eval", "amber", *data.pope[1:], "--out", out)
+        assert rows(out)["valid"]["scores"]["accuracy"] == 100
+        first = json.loads((out / "valid/answers.jsonl").read_text().splitlines()[0])
+        assert (first["text"], first["verbatim"]) == ("No", replies[False])
+    for name in ("answers.jsonl", "responses.json"):
+        scored = valid(
+            "score", "amber", "--questions", data.questions, "--answers", out / "valid" / name, "--json"
+        )
+        assert json.loads(scored)["accuracy"] == 100
+
+
+def test_a_template_that_opens_the_reasoning(valid, data, saved_model, tmp_path):
+    model = shutil.copytree(saved_model("llava"), tmp_path / "model")
+    template = model / "chat_template.jinja"
+    template.write_text(template.read_text() + "<think>\n\n")
+    options = [*data.files, "--model", model, "--out", tmp_path / "run"]
+    for command in (["tune"], ["inspect"], ["eval"]):
+        controls = ["--controls"] * (command == ["eval"])
+        assert "this model reasons first" in valid(*command, *options, *controls, fails=True)
+    table = valid("eval", *options, "--methods=plain", "--max-new-tokens=3")
+    assert "18 replies end inside their reasoning" in table
+    assert rows(tmp_path / "run")["plain"]["scores"]["accuracy"] == 0
+    assert Asker(Chat.load(str(model)), yes_no=True).new_tokens == 2056

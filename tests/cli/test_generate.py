@@ -72,10 +72,14 @@ def test_check(valid, data, saved_model):
         (["--method", "vcd", "--k", "2"], "--k is no setting of vcd"),
         (["--device", "gpu"], "cannot use the device 'gpu'"),
         (["--standard-layer", "-2"], "go with --blocks"),
+        (["--alpha", "1", "--alpha=2"], "--alpha is given 2 times"),
+        (["--align", "--no-align"], "--align/--no-align is given 2 times"),
+        (["--layers", "1", "--layers", "2"], "with commas between"),
     ],
 )
 def test_mistakes_get_one_message(valid, data, options, message):
-    assert message in valid("generate", data.photo, PROMPT, *data.model, *options, fails=True)
+    model = [] if "--model" in options else data.model
+    assert message in valid("generate", data.photo, PROMPT, *model, *options, fails=True)
 
 
 def test_bad_files(valid, data, tmp_path, saved_model):

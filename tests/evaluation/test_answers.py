@@ -2,6 +2,8 @@ import pytest
 
 from valid_ext.errors import InputError
 from valid_ext.evaluation.answers import read_answers
+from valid_ext.evaluation.benchmark import Question
+from valid_ext.evaluation.pope import Pope
 
 
 @pytest.mark.parametrize(
@@ -42,3 +44,79 @@ def test_answers_without_ids_must_line_up(write, make_suite):
 def test_partial_keeps_the_answered_questions(write, make_suite):
     suite, answers = read_answers(write("a", [{"question_id": 2, "text": "No"}]), make_suite([1, 0]), True)
     assert ([question.id for question in suite.questions], answers) == ([2], ["No"])
+
+
+@pytest.fixture
+def suite():
+    asked = [("a.jpg", "a dog", True), ("a.jpg", "a apple", False), ("b.jpg", "a dog", False)]
+    questions = [
+        Question(i, image, f"Is there {thing} in the imange?", label)
+        for i, (image, thing, label) in enumerate(asked, 1)
+    ]
+    return Pope("toy", questions)
+
+
+REPLIES = ["No", "Yes, is it not?", "No"]
+
+
+def records(suite, fields):
+    pairs = zip(suite.questions, REPLIES, strict=True)
+    return [{"question_id": q.id} | fields(q, reply, "yes" if q.label else "no") for q, reply in pairs]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        lambda q, reply, truth: {"question": q.text, "answer": truth, "prediction": reply},
+        lambda q, reply, truth: {"text": f"{q.text} Answer yes or no.", "answer": reply, "label": truth},
+        lambda q, reply, truth: {"text": q.text, "label": truth, "output": reply},
+        lambda q, reply, truth: {
+            "text": f"USER: {q.text} Answer yes or no. ASSISTANT: {reply}",
+            "answer": truth,
+        },
+        lambda q, reply, truth: {"prompt": f"Does this photo show {q.text.split()[3]}s?", "text": reply},
+        lambda q, reply, truth: {
+            "prompt": q.text.replace("a a", "an a").replace("ange", "age"),
+            "text": reply,
+        },
+        lambda q, reply, truth: {"prompt": f"图中有{q.id}吗?", "image": f"{q.id}.png", "text": reply},
+        lambda q, reply, truth: {
+            "instruction": "Look in the photo.",
+            "image": f"C:\\x\\{q.image}",
+            "text": reply,
+        },
+    ],
+)
+def test_the_reply_is_found_beside_the_question_and_the_truth(write, suite, fields):
+    assert read_answers(write("answers", records(suite, fields)), suite)[1] == REPLIES
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        (lambda q, reply, truth: {"answer": truth, "mine": reply}, "both `answer` and `mine`"),
+        (lambda q, reply, truth: {"response": truth, "pred": truth.title(), "mine": reply}, "`pred` differ"),
+        (lambda q, reply, truth: {"text": q.text, "label": truth, "mine": reply}, "no reply among"),
+    ],
+)
+def test_a_doubtful_reply_is_refused_until_its_field_is_named(write, suite, fields, message):
+    path = write("answers", records(suite, fields))
+    with pytest.raises(InputError, match=f"{message}.*--answer-field"):
+        read_answers(path, suite)
+    assert read_answers(path, suite, field="mine")[1] == REPLIES
+
+
+@pytest.mark.parametrize(
+    ("other", "message"),
+    [
+        ({"prompt": "Is there a mug in the image?\nOne word."}, "answers 'Is there a mug"),
+        ({"question": "Is there a dog in the image?"}, "answers 'Is there a dog"),
+        ({"text": "Is there a mug in the image?"}, "answers 'Is there a mug"),
+        ({"image": "photos/b.jpg"}, "is about photos/b.jpg"),
+    ],
+)
+def test_an_answer_to_another_question_or_photo_is_refused(write, suite, other, message):
+    rows = records(suite, lambda q, reply, truth: {"text": q.text, "image": q.image, "response": reply})
+    rows[1] |= other
+    with pytest.raises(InputError, match=f"^[^\n]*answers:2: {message}"):
+        read_answers(write("answers", rows), suite)

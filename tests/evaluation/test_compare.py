@@ -33,3 +33,8 @@ def test_intervals_have_the_binomial_width_for_the_number_of_photos(make_suite, 
 def test_one_photo_has_no_interval(make_suite):
     row = compare(make_suite([1]), {"a": [["No"]], "b": [["Yes"]]}, "a")[1]
     assert row["differences"]["accuracy"] == {"value": 100, "interval": None}
+
+
+def test_a_class_that_never_occurs_has_an_interval_of_zero(make_suite):
+    rows = compare(make_suite([0] * 4), {"plain": [["No"] * 4], "other": [["No"] * 4]}, "plain")
+    assert rows[1]["differences"]["f1"] == {"value": 0, "interval": [0, 0]}

@@ -1,11 +1,15 @@
+import shutil
+
 import pytest
 from PIL import Image
 
 from valid_ext.errors import InputError
 from valid_ext.evaluation import mme
 from valid_ext.evaluation.benchmark import check_photos
+from valid_ext.evaluation.cells import Answer
 from valid_ext.evaluation.compare import compare
-from valid_ext.evaluation.runs import Answer, Run
+from valid_ext.evaluation.pope import pool
+from valid_ext.evaluation.runs import Run
 
 PAIR = "Is it red?\tYes\r\n\r\nIs it blue?\tno"
 ANSWERS = ["Yes", "No", "yes,\tit\nis", "\n\n\n\nno", "Yes", "No"]
@@ -40,14 +44,32 @@ def test_resampling_keeps_every_task(release):
 def test_a_runs_result_files_score_the_same(release, tmp_path):
     [suite] = mme.load(release)
     run = Run(tmp_path / "run", {}, [suite])
-    run.add_method("plain", {})
-    cell = run.cell("plain", suite)
-    cell.append(Answer(q.id, text, 0) for q, text in zip(suite.questions, ANSWERS, strict=True))
+    run.open({"plain": {"seeds": [0]}})
+    cell = run.cells("plain", suite)[0]
+    cell.append(
+        Answer(q, f"<think>\nHm.</think>{text}" if text == "No" else text, 0)
+        for q, text in zip(suite.questions, ANSWERS, strict=True)
+    )
     cell.finish()
     read, answers = mme.read_results(tmp_path / "run/plain")
     assert read.score(answers) == suite.score(ANSWERS)
     with pytest.raises(InputError, match=r"none of MME's tasks.*try .*run/plain"):
         mme.read_results(tmp_path / "run")
+
+
+def test_two_photos_for_one_question_file_are_refused(release):
+    Image.new("RGB", (9, 1)).save(release / "color/1.png")
+    with pytest.raises(InputError, match=r"1\.jpg and 1\.png could both be"):
+        mme.load(release)
+
+
+def test_pooled_folders_keep_their_own_photos(release, tmp_path):
+    other = shutil.copytree(release, tmp_path / "other")
+    Image.new("RGB", (9, 1)).save(other / "color/1.jpg")
+    shutil.copy(release / "color/1.jpg", other / "scene/images/1.jpg")
+    pooled = pool([*mme.load(release), *mme.load(other)])
+    widths = [[pooled.questions[i].open().width for i in photo] for photo in pooled.by_photo]
+    assert sorted(widths) == [[1] * 4, [2] * 4, [3] * 2, [9] * 2]
 
 
 def test_a_missing_photo_is_reported(release):

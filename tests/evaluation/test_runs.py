@@ -1,17 +1,19 @@
-import json
 import os
 import pickle
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from valid_ext.errors import InputError
 from valid_ext.evaluation.answers import read_answers
-from valid_ext.evaluation.runs import Answer, Run
+from valid_ext.evaluation.cells import Answer
+from valid_ext.evaluation.runs import Run
 
 SETTINGS = {"model": "tiny", "layers": (1, 2)}
+PLAIN = {"plain": {"alpha": 0, "seeds": [0]}}
 
 
 @pytest.fixture
@@ -21,35 +23,33 @@ def suite(make_suite):
 
 @pytest.fixture
 def open_cell(tmp_path, suite):
-    def open_cell():
+    def open_cell(suite=suite):
         run = Run(tmp_path / "run", SETTINGS, [suite])
-        run.add_method("plain", {"alpha": 0})
-        return run.cell("plain", suite)
+        run.open(PLAIN)
+        return run.cells("plain", suite)[0]
 
     return open_cell
 
 
 def answered(questions):
-    return [Answer(q.id, f"Yes\t\n\u2028\ud800 {q.id}", 0.5) for q in questions]
+    return [Answer(q, f"Yes\t\n\u2028\ud800 {q.id}", 0.5) for q in questions]
 
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def test_ranks_that_start_at_any_time_share_out_whole_photos(open_cell, suite):
+def test_the_parts_of_several_writers_merge_in_question_order(open_cell, suite):
     for rank in range(3):
         cell = open_cell()
-        share = cell.pending(rank, 3)
-        assert (len(share), len({question.image for question in share})) == (4, 2)
-        cell.append(answered(share))
+        cell.append(answered(suite.questions[rank::3]))
     assert cell.finish() == answered(suite.questions)
     assert read_answers(cell.path, suite)[1] == [answer.text for answer in answered(suite.questions)]
     assert {path.name for path in cell.path.parent.iterdir()} == {"answers.jsonl", "method.json"}
 
 
 @pytest.mark.parametrize("merged", [False, True])
-def test_a_half_written_line_is_asked_again_under_other_ranks(open_cell, suite, merged):
+def test_a_half_written_line_is_asked_again(open_cell, suite, merged):
     cell = open_cell()
     cell.append(answered(suite.questions))
     if merged:
@@ -58,8 +58,8 @@ def test_a_half_written_line_is_asked_again_under_other_ranks(open_cell, suite, 
     path.write_bytes(path.read_bytes()[:-5])
     with pytest.raises(InputError, match="lacks 1 answers, from id 12"):
         open_cell().finish()
-    assert [open_cell().pending(rank, 2) for rank in range(2)] == [[], suite.questions[-1:]]
-    cell.append(answered(cell.pending()))
+    assert open_cell().pending() == {"12"}
+    cell.append(answered(suite.questions[-1:]))
     assert open_cell().finish() == answered(suite.questions)
 
 
@@ -79,13 +79,14 @@ def test_a_merge_that_fails_at_any_step_loses_nothing(open_cell, suite, monkeypa
 
 WRITER = """
 import pickle, sys
-from valid_ext.evaluation.runs import Answer, Run
+from valid_ext.evaluation.cells import Answer
+from valid_ext.evaluation.runs import Run
 folder, suite = pickle.load(sys.stdin.buffer)
 run = Run(folder, {}, [suite])
-run.add_method("plain", {})
-cell = run.cell("plain", suite)
-for question in cell.pending():
-    cell.append([Answer(question.id, "Yes", 0)])
+run.open({"plain": {"seeds": [0]}})
+cell = run.cells("plain", suite)[0]
+for question in suite.questions:
+    cell.append([Answer(question, "Yes", 0)])
 cell.finish()
 run.save({})
 """
@@ -109,13 +110,15 @@ def test_other_settings_data_or_seeds_are_refused_and_nothing_changes(open_cell,
     folder = tmp_path / "run"
     before = contents(folder)
     with pytest.raises(InputError, match='model was "tiny", now "big"'):
-        Run(folder, SETTINGS | {"model": "big"}, [suite])
-    with pytest.raises(InputError, match=r"data\.toy was"):
-        Run(folder, SETTINGS, [suite.subset(suite.questions[:2])])
+        Run(folder, SETTINGS | {"model": "big"}, [suite]).open(PLAIN)
+    with pytest.raises(InputError, match="other data: 2 of the 3 questions"):
+        Run(folder, SETTINGS, [suite.subset(suite.questions[2:])]).open(PLAIN)
+    with pytest.raises(InputError, match=r'questions was \["toy"\], now \["other"\]'):
+        Run(folder, SETTINGS, [replace(suite, name="other")]).open(PLAIN)
     with pytest.raises(InputError, match="seeds was"):
-        Run(folder, SETTINGS, [suite], [1])
+        Run(folder, SETTINGS, [suite], [1]).open(PLAIN)
     with pytest.raises(InputError, match=r"plain was run with other settings \(alpha was 0, now 1\)"):
-        Run(folder, SETTINGS, [suite]).add_method("plain", {"alpha": 1})
+        Run(folder, SETTINGS, [suite]).open({"new": {"seeds": [0]}, "plain": {"alpha": 1, "seeds": [0]}})
     assert contents(folder) == before
 
 
@@ -124,30 +127,36 @@ def test_other_settings_data_or_seeds_are_refused_and_nothing_changes(open_cell,
     [
         ("notes.txt", "", "holds no run"),
         ("run.json", "[]", "holds no run"),
-        ("run.json", '{"format": 2}', "format 2"),
+        ("run.json", '{"format": 3}', "format 3"),
     ],
 )
 def test_a_foreign_folder_is_left_untouched(write, suite, name, text, message):
     path = write(f"theirs/{name}", text)
     with pytest.raises(InputError, match=message):
-        Run(path.parent, SETTINGS, [suite])
+        Run(path.parent, SETTINGS, [suite]).open(PLAIN)
     assert contents(path.parent) == {path: text.encode()}
 
 
-def test_a_later_run_adds_a_method_and_saves_the_record(open_cell, suite, tmp_path):
-    open_cell()
-    run = Run(tmp_path / "run", SETTINGS, [suite])
-    run.add_method("valid", {"alpha": 1})
-    record = json.loads(run.save({"scores": [1]}).read_text())
-    assert record["methods"] == {"plain": {"alpha": 0}, "valid": {"alpha": 1}}
-    assert (record["data"], record["scores"]) == ({"toy": suite.digest()}, [1])
+def test_an_edit_sets_answers_aside_until_their_questions_return(open_cell, suite):
+    cell = open_cell()
+    cell.append(answered(suite.questions))
+    cell.finish()
+    first, second, _, *rest = suite.questions
+    edited = suite.subset([replace(first, text="Is it?"), replace(second, label=True), *rest])
+    cell = open_cell(edited)
+    assert cell.pending() == {"1"}
+    assert not cell.path.exists()
+    cell.append([Answer(edited.questions[0], "No", 0)])
+    assert [a.text for a in cell.finish()] == ["No", *(a.text for a in answered([second, *rest]))]
+    assert open_cell().finish() == answered(suite.questions)
+    assert open_cell(edited).finish()[0].text == "No"
 
 
 def test_several_suites_and_seeds_get_folders_of_their_own(make_suite, tmp_path):
     suites = [make_suite([1], name=name) for name in ("random", "a/b", "..")]
     run = Run(tmp_path, {}, suites, [0, 7])
-    run.add_method("plain", {})
-    folders = [run.cell("plain", suite, 7).path.parent.relative_to(tmp_path).as_posix() for suite in suites]
+    run.open({"plain": {"seeds": [0, 7]}})
+    folders = [run.cells("plain", suite)[7].path.parent.relative_to(tmp_path).as_posix() for suite in suites]
     assert folders == ["plain/random/seed-7", "plain/a%2Fb/seed-7", "plain/%2E%2E/seed-7"]
     with pytest.raises(InputError, match="2 question files are named random"):
         Run(tmp_path, {}, suites[:1] * 2)

@@ -1,5 +1,6 @@
 """The `valid` command. Its modules import anything slow inside the command that needs it."""
 
+import io
 import re
 
 import click
@@ -8,6 +9,7 @@ from valid_ext.cli.evaluate import evaluate
 from valid_ext.cli.generate import check, generate
 from valid_ext.cli.inspection import inspect
 from valid_ext.cli.score import score
+from valid_ext.cli.terminal import echo, printable
 from valid_ext.cli.tune import tune
 from valid_ext.errors import InputError
 
@@ -24,9 +26,16 @@ for _command in (generate, check, evaluate, score, tune, inspect):
 
 def main() -> None:
     try:
-        valid()
+        raise SystemExit(valid(standalone_mode=False))
+    except click.ClickException as error:  # It may quote an argument.
+        error.show(shown := io.StringIO())
+        echo(shown.getvalue(), err=True, nl=False)
+        raise SystemExit(error.exit_code) from None
+    except click.Abort:
+        echo("Aborted!", err=True)
+        raise SystemExit(1) from None
     except (InputError, OSError) as error:
-        raise SystemExit(f"Error: {error}") from None
+        raise SystemExit(f"Error: {printable(error)}") from None
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, RuntimeError) and not re.search("out of memory|can't allocate", str(error)):
             raise

@@ -94,7 +94,7 @@ def _loading(name: str, function: Callable[..., None]) -> Callable[..., None]:
         files = {key: given.pop(key) for key in _LOADED if key in given}
         load = functools.partial(import_module(f"valid_ext.evaluation.{name}").load, **files)
         suites: list[Suite] = (
-            [suite for source in questions for suite in load(source)] if questions else load()
+            [suite for source in dict.fromkeys(questions) for suite in load(source)] if questions else load()
         )
         suites = [suite.first_photos(limit) for suite in suites] if limit else suites
         check_photos(suites)

@@ -9,6 +9,7 @@ from valid_ext.cli.data import asking_options, for_benchmarks
 from valid_ext.cli.options import (
     COUNT,
     METHODS,
+    Group,
     Listed,
     MethodChoice,
     ModelChoice,
@@ -16,12 +17,13 @@ from valid_ext.cli.options import (
     model_options,
     progress,
 )
+from valid_ext.cli.terminal import echo
 
 if TYPE_CHECKING:
     from valid_ext.evaluation.benchmark import Suite
 
 
-@click.group("eval")
+@click.group("eval", cls=Group)
 def evaluate() -> None:
     """Compare decoding methods on a benchmark."""
 
@@ -49,7 +51,11 @@ def evaluate() -> None:
     click.option(
         "--protocol", type=click.Choice(["paper"]), help="The paper's prompt, sampling, layers and rule."
     ),
-    click.option("--max-new-tokens", type=COUNT, help="[default: 8 for a yes or no, 256 for a caption]"),
+    click.option(
+        "--max-new-tokens",
+        type=COUNT,
+        help="[default: 8 for a yes or no, 256 for a caption; 2048 more to reason]",
+    ),
     asking_options,
     model_options,
     method_options,
@@ -68,7 +74,7 @@ def run(
     model: ModelChoice,
     choice: MethodChoice,
 ) -> None:
-    """A run that was stopped goes on from where it was. Under torchrun, the processes share the photos."""
+    """A run that was stopped goes on from where it was. Under torchrun, the processes share the work."""
     from valid_ext.cli.tables import print_comparison
     from valid_ext.decoding.methods import MaskOnly
     from valid_ext.evaluation.asking import PAPER_SUFFIX, Asker
@@ -87,6 +93,6 @@ def run(
     asker = Asker(chat, yes_no, suffix, max_new_tokens, batch_size)
     experiment = Experiment(out, model.record(chat), asker, suites, arms, seeds)
     if experiment.answer(progress):
-        for suite, rows, seconds in experiment.report():
-            print_comparison(suite, rows, seconds)
-        click.echo(f"Answers and results.json are in {out}")
+        for suite, rows, notes in experiment.report():
+            print_comparison(suite, rows, {row["method"]: row["seconds"] for row in rows}, notes)
+        echo(f"Answers and results.json are in {out}")

@@ -7,6 +7,7 @@ import click
 from valid_ext.cli.options import (
     COUNT,
     FILE,
+    Command,
     MethodChoice,
     ModelChoice,
     method_option,
@@ -15,9 +16,10 @@ from valid_ext.cli.options import (
     model_options,
     photo_arguments,
 )
+from valid_ext.cli.terminal import echo
 
 
-@click.command()
+@click.command(cls=Command)
 @photo_arguments
 @model_options
 @method_option
@@ -53,9 +55,11 @@ def generate(
     if not compare:
         from transformers import TextStreamer
 
-        settings["streamer"] = TextStreamer(
-            chat.processor.tokenizer, skip_prompt=True, skip_special_tokens=True
-        )
+        class Streamer(TextStreamer):
+            def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+                echo(text, nl=stream_end)
+
+        settings["streamer"] = Streamer(chat.processor.tokenizer, skip_prompt=True, skip_special_tokens=True)
     answers = {
         name: chat.answers(chat.streams(each.seeded(seed), [photo], [prompt]), **settings)[0]
         for name, each in methods.items()
@@ -66,7 +70,7 @@ def generate(
         print_side_by_side(answers)
 
 
-@click.command()
+@click.command(cls=Command)
 @click.option("--image", type=FILE, help="The photo to try.  [default: a generated pattern]")
 @model_argument
 def check(image: Path | None, model: ModelChoice) -> None:
@@ -84,6 +88,6 @@ def check(image: Path | None, model: ModelChoice) -> None:
 
     findings = run(chat.model, chat.tower, **chat.inputs([photo], ["Describe this image."]))
     for claim, difference, holds in findings:
-        click.echo(f"{'ok    ' if holds else 'FAILED'} {claim} (largest difference {difference:.2g} sd)")
+        echo(f"{'ok    ' if holds else 'FAILED'} {claim} (largest difference {difference:.2g} sd)")
     if not all(finding.holds for finding in findings):
         raise click.ClickException("this model is not read rightly: see --blocks and --standard-layer")

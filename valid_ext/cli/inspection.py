@@ -9,6 +9,7 @@ import click
 from valid_ext.cli.data import asking_options, buckets_option, for_benchmarks
 from valid_ext.cli.options import (
     COUNT,
+    Group,
     MethodChoice,
     ModelChoice,
     method_option,
@@ -16,7 +17,9 @@ from valid_ext.cli.options import (
     model_options,
     photo_arguments,
     progress,
+    refuse_to_replace,
 )
+from valid_ext.cli.terminal import echo
 from valid_ext.errors import InputError
 
 if TYPE_CHECKING:
@@ -26,21 +29,21 @@ _out = click.option(
     "--out",
     type=click.Path(file_okay=False, path_type=Path),
     required=True,
-    help="A folder for the pictures.",
+    help="A folder for the pictures. No file in it is replaced.",
 )
 
 
-@click.group()
+@click.group(cls=Group)
 def inspect() -> None:
     """Draw what each vision layer predicts."""
 
 
-def _save(folder: Path, files: dict[str, bytes | str]) -> None:
-    from valid_ext.evaluation.runs import write_whole
+def _save(paths: list[Path], *contents: bytes | str) -> None:
+    from valid_ext.evaluation.files import write_whole
 
-    for name, content in files.items():
-        write_whole(folder / name, content)
-        click.echo(folder / name)
+    for path, content in zip(paths, contents, strict=True):
+        write_whole(path, content)
+        echo(path)
 
 
 @for_benchmarks(inspect, _out, buckets_option, asking_options, model_options, names=("pope", "mme", "amber"))
@@ -48,17 +51,22 @@ def layers(
     suites: list["Suite"], out: Path, buckets: int, suffix: str | None, batch_size: int, model: ModelChoice
 ) -> None:
     """Entropy and accuracy by layer, and the encoding distortion rate by bucket."""
+    paths = [out / "layers.json", out / "layers.png"]
+    refuse_to_replace(*paths)
+
     from valid_ext.evaluation.asking import Asker
     from valid_ext.evaluation.charts import layers_chart
     from valid_ext.evaluation.layers import survey
     from valid_ext.evaluation.pope import pool
+    from valid_ext.evaluation.preflight import check_items
 
-    out.mkdir(parents=True, exist_ok=True)
     asker = Asker(model.load(), True, suffix, 1, batch_size)
+    asker.require_first_token("valid inspect")
+    check_items(asker, suites)
     found = survey(
         asker, asker.chat.layout, buckets, progress(asker.batches(pool(suites).questions), "every layer")
     )
-    _save(out, {"layers.json": json.dumps(found, indent=2), "layers.png": layers_chart(found, model.model)})
+    _save(paths, json.dumps(found, indent=2), layers_chart(found, model.model))
 
 
 @inspect.command()
@@ -86,14 +94,15 @@ def photo(
 
     picture = open_photo(image)
     chosen = choice.build([method])[method]
-    out.mkdir(parents=True, exist_ok=True)
+    paths = [out / "steps.png", out / "step.png"]
+    refuse_to_replace(*paths)
     chat = model.load()
 
     from valid_ext.decoding.generation import Step
     from valid_ext.evaluation.charts import step_chart, steps_chart
 
     trace: list[Step] = []
-    click.echo(
+    echo(
         chat.answers(chat.streams(chosen, [picture], [prompt]), max_new_tokens=max_new_tokens, trace=trace)[0]
     )
     if step and step > len(trace):
@@ -102,10 +111,4 @@ def photo(
         range(len(trace)), key=lambda i: float(trace[i].before[0, 0] - trace[i].after[0, 0])
     )
     decode = chat.processor.tokenizer.decode
-    _save(
-        out,
-        {
-            "steps.png": steps_chart(trace, decode, prompt),
-            "step.png": step_chart(trace[step - 1], step, decode),
-        },
-    )
+    _save(paths, steps_chart(trace, decode, prompt), step_chart(trace[step - 1], step, decode))

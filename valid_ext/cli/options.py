@@ -4,13 +4,16 @@ import dataclasses
 import functools
 import os
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from valid_ext.cli.terminal import printable
 from valid_ext.errors import InputError
+from valid_ext.evaluation.processes import place
 
 if TYPE_CHECKING:
     from valid_ext.decoding.chat import Chat
@@ -23,6 +26,30 @@ FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 COUNT = click.IntRange(min=1)
 
 Decorator = Callable[[Callable[..., Any]], Any]
+
+
+class Command(click.Command):
+    """Refuses an option that is given twice, of which click would keep the last."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        for option, uses in Counter(self.make_parser(ctx).parse_args(list(args))[2]).items():
+            if uses > 1 and not option.multiple and not ctx.resilient_parsing:
+                name = "/".join([*option.opts, *option.secondary_opts])
+                hint = ", with commas between its values" if isinstance(option.type, Listed) else ""
+                raise click.UsageError(f"{name} is given {uses} times; give it once{hint}", ctx)
+        return super().parse_args(ctx, args)
+
+
+class Group(click.Group):
+    command_class = Command
+
+
+def refuse_to_replace(*paths: Path) -> None:
+    """Called before the work whose results go to these paths. It makes their folders."""
+    for path in paths:
+        if os.path.lexists(path):
+            raise InputError(f"{path} exists; remove it or choose another --out")
+        path.parent.mkdir(parents=True, exist_ok=True)
 
 
 def together(*options: Decorator) -> Decorator:
@@ -77,7 +104,7 @@ class ModelChoice:
         if not self.blocks and (self.norm or self.also_layers or self.standard_layer != -1):
             raise InputError("--standard-layer, --also-layers and --norm go with --blocks")
         device = self.device
-        if device is None and "LOCAL_RANK" in os.environ and torch.cuda.is_available():
+        if device is None and place()[1] > 1 and "LOCAL_RANK" in os.environ and torch.cuda.is_available():
             device = f"cuda:{os.environ['LOCAL_RANK']}"
         tower = (
             Tower(self.blocks, self.standard_layer, self.norm, self.also_layers or ())
@@ -90,11 +117,13 @@ class ModelChoice:
 
     def record(self, chat: "Chat") -> dict[str, Any]:
         """What of the model decides its answers."""
+        from valid_ext.evaluation.checkpoints import describe_checkpoint
+
         name = str(Path(self.model).resolve()) if Path(self.model).is_dir() else self.model
         found = {
             "model": name,
             "dtype": str(chat.dtype).removeprefix("torch."),
-            "weights": chat.fingerprint(),
+            "checkpoint": describe_checkpoint(chat.model.name_or_path),
         }
         return {key: value for key, value in dataclasses.asdict(self).items() if key != "device"} | found
 
@@ -193,10 +222,10 @@ def progress(batches: Sequence[Sequence[Any]], label: str) -> Iterator[Any]:
     from rich.progress import MofNCompleteColumn, Progress
 
     console = Console(stderr=True)
-    hidden = not console.is_terminal or os.environ.get("RANK", "0") != "0"
+    hidden = not console.is_terminal or place()[0] != 0
     columns = (*Progress.get_default_columns(), MofNCompleteColumn())
     with Progress(*columns, console=console, transient=True, disable=hidden, redirect_stdout=False) as bar:
-        task = bar.add_task(escape(label), total=sum(map(len, batches)))
+        task = bar.add_task(escape(printable(label)), total=sum(map(len, batches)))
         for batch in batches:
             yield batch
             bar.advance(task, len(batch))

@@ -9,12 +9,17 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from valid_ext.cli.terminal import printable
 from valid_ext.evaluation.benchmark import Suite
 
 _COUNTS = {"unreadable", "misread", "questions", "fixed", "broken", "to_yes", "to_no"}
 _TITLES = {"yes_ratio": "yes %", "f1": "F1", "chair_s": "CHAIRs", "chair_i": "CHAIRi", "length": "words"}
 # These share a column, one above the other, so that a comparison fits in 80 characters.
 _STACKED = {"misread": "unreadable", "broken": "fixed", "to_no": "to_yes"}
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(printable(text), style)
 
 
 def print_table(
@@ -24,27 +29,27 @@ def print_table(
     console = Console(markup=False, highlight=False, emoji=False)
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 0, 0, 1))
     for column, name in enumerate(header):
-        table.add_column(Text(name), justify="right" if column else "left", no_wrap=True)
+        table.add_column(_text(name), justify="right" if column else "left", no_wrap=True)
     for row in rows:
-        table.add_row(*map(Text, row))
+        table.add_row(*map(_text, row))
 
     def natural_width() -> int:
         return console.measure(table, options=console.options.update_width(1 << 16)).maximum
 
     if natural_width() > console.width:
         table.padding = 0
-    console.print(Text(title, style="bold"), soft_wrap=True)
+    console.print(_text(title, style="bold"), soft_wrap=True)
     # A terminal wraps a table that is still too wide, where rich would drop digits.
     Console(width=max(console.width, natural_width())).print(table)
     for note in notes:
-        console.print(note)
+        console.print(_text(note))
 
 
 def print_side_by_side(texts: Mapping[str, str]) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, expand=True)
     for name in texts:
-        table.add_column(Text(name), ratio=1, overflow="fold")
-    table.add_row(*map(Text, texts.values()))
+        table.add_column(_text(name), ratio=1, overflow="fold")
+    table.add_row(*map(_text, texts.values()))
     Console().print(table)
 
 
@@ -60,7 +65,9 @@ def print_scores(suite: Suite, scores: Mapping[str, float]) -> None:
         print_table("\nby type", header, [[kind, *row.values()] for kind, row in by_type.items()])
 
 
-def print_comparison(suite: Suite, rows: Sequence[Mapping[str, Any]], seconds: Mapping[str, float]) -> None:
+def print_comparison(
+    suite: Suite, rows: Sequence[Mapping[str, Any]], seconds: Mapping[str, float], notes: Iterable[str] = ()
+) -> None:
     """Print the rows of `compare`, with each method's `seconds` per question."""
     columns: dict[str, list[str]] = defaultdict(list)
     for name in (*suite.beside, *max((row["flips"] for row in rows), key=len)):
@@ -79,7 +86,7 @@ def print_comparison(suite: Suite, rows: Sequence[Mapping[str, Any]], seconds: M
         return (_TITLES | {"unreadable": "unread"}).get(name, name.replace("_", " "))
 
     stacked = ["\n".join(map(title, names)) for names in columns.values()]
-    notes = list(suite.notes)
+    notes = [*suite.notes, *notes]
     if len(rows) > 1:
         notes.append(
             f"Against {rows[0]['baseline']}: (difference), [paired 95% interval by photo] and flips."

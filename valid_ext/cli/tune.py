@@ -1,20 +1,20 @@
 """`valid tune`: choose VaLiD's settings on a validation set."""
 
-import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from valid_ext.cli.data import asking_options, buckets_option, for_benchmarks
-from valid_ext.cli.options import COUNT, ModelChoice, model_options, progress
+from valid_ext.cli.options import COUNT, Group, ModelChoice, model_options, progress, refuse_to_replace
+from valid_ext.cli.terminal import echo
 from valid_ext.errors import InputError
 
 if TYPE_CHECKING:
     from valid_ext.evaluation.benchmark import Suite
 
 
-@click.group()
+@click.group(cls=Group)
 def tune() -> None:
     """Choose the layers, k, alpha, beta, space and alignment."""
 
@@ -25,7 +25,9 @@ def tune() -> None:
         "--out", type=click.Path(dir_okay=False, path_type=Path), required=True, help="The file to save."
     ),
     buckets_option,
-    click.option("--max-new-tokens", type=COUNT, default=256, help="The longest caption."),
+    click.option(
+        "--max-new-tokens", type=COUNT, help="The longest caption.  [default: 256; 2048 more to reason]"
+    ),
     asking_options,
     model_options,
 )
@@ -33,7 +35,7 @@ def run(
     suites: list["Suite"],
     out: Path,
     buckets: int,
-    max_new_tokens: int,
+    max_new_tokens: int | None,
     suffix: str | None,
     batch_size: int,
     model: ModelChoice,
@@ -45,9 +47,7 @@ def run(
     suite = pool(suites) if suites[0].yes_no else suites[0]
     if len(suite.by_photo) < FOLDS:
         raise InputError(f"tuning needs at least {FOLDS} photos, not {len(suite.by_photo)}")
-    if out.exists():
-        raise InputError(f"{out} exists; remove it or choose another file")
-    out.parent.mkdir(parents=True, exist_ok=True)
+    refuse_to_replace(out)
 
     from valid_ext.cli.tables import print_comparison
     from valid_ext.decoding.methods import MaskOnly
@@ -55,10 +55,14 @@ def run(
     from valid_ext.evaluation import tuning
     from valid_ext.evaluation.asking import Asker
     from valid_ext.evaluation.compare import compare
-    from valid_ext.evaluation.runs import write_whole
+    from valid_ext.evaluation.files import write_json
+    from valid_ext.evaluation.preflight import check_items
 
     chat = model.load()
     asker = Asker(chat, suite.yes_no, suffix, 1 if suite.yes_no else max_new_tokens, batch_size)
+    if suite.yes_no:
+        asker.require_first_token("tuning on yes/no questions")
+    check_items(asker, suites)
     methods = tuning.candidates(chat.layout, buckets, full=suite.yes_no)
     batches, controls = asker.batches(suite.questions), {}
     if suite.yes_no:
@@ -96,14 +100,11 @@ def run(
         "model": model.record(chat),
         "held_out": rows,
     }
-    write_whole(
-        out, json.dumps(FORMAT | record | {"data": {s.name: s.digest() for s in suites}}, indent=2) + "\n"
-    )
-    click.echo(
-        f"'tuned' is cross-validated by photo. The best of {len(methods)} on all photos, saved in {out}:"
-    )
-    click.echo(f"  {methods[best]}")
+    data: dict[str, str] = {}
+    for number, each in enumerate(suites, 1):
+        data[f"{each.name} ({number})" if each.name in data else each.name] = each.digest()
+    write_json(out, FORMAT | record | {"data": data})
+    echo(f"'tuned' is cross-validated by photo. The best of {len(methods)} on all photos, saved in {out}:")
+    echo(f"  {methods[best]}")
     if not beats:
-        click.echo(
-            "Nothing beats greedy decoding here: the held-out interval does not exclude zero or a loss."
-        )
+        echo("Nothing beats greedy decoding here: the held-out interval does not exclude zero or a loss.")

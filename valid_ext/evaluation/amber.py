@@ -1,5 +1,7 @@
 """AMBER's yes/no part: existence, attributes and relations."""
 
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -7,7 +9,7 @@ from pathlib import Path
 from valid_ext.errors import InputError
 from valid_ext.evaluation.benchmark import Numbers, Question, Suite, Totals
 from valid_ext.evaluation.records import Record, by_id, each, read_records
-from valid_ext.evaluation.yes_no import YesNoSuite, classification
+from valid_ext.evaluation.yes_no import YesNoSuite, classification, meaning
 
 _CAPTION = "generative"
 _GROUPS = {
@@ -33,6 +35,8 @@ class Amber(YesNoSuite):
     positive: str = "no"
     caption_ids: frozenset[str] = frozenset()
 
+    result_names = ("responses.json",)
+
     @staticmethod
     def official(answer: str) -> bool | None:
         return {"Yes": True, "No": False}.get(answer)
@@ -49,6 +53,14 @@ class Amber(YesNoSuite):
 
     def ignores(self, key: str) -> bool:
         return key in self.caption_ids
+
+    def hand_in(self, reply: str) -> str:
+        return {True: "Yes", False: "No", None: reply}[meaning(reply)]
+
+    def result_files(self, answers: Sequence[str]) -> dict[str, str]:
+        pairs = zip(self.questions, answers, strict=True)
+        responses = [{"id": question.id, "response": self.hand_in(answer)} for question, answer in pairs]
+        return {self.result_names[0]: json.dumps(responses, indent=1) + "\n"}
 
     def metrics(self, totals: Totals) -> dict[str, Numbers]:
         positive = self.positive == "yes"

@@ -1,22 +1,31 @@
 """Puts a benchmark's questions to a model."""
 
 import hashlib
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from valid_ext.decoding.chat import Chat
 from valid_ext.decoding.methods import Method
 from valid_ext.decoding.streams import Streams
+from valid_ext.errors import InputError
+from valid_ext.evaluation import reasoning
 from valid_ext.evaluation.benchmark import Question
+from valid_ext.photos import Size
 
 SUFFIX = "Answer yes or no."
 PAPER_SUFFIX = "Please answer this question with one word."
 PAPER_SAMPLING = {"do_sample": True, "temperature": 1.0, "top_k": 50}
+
+_REASONING_TOKENS = 2048
+_LEAST_EDGE = 1024  # No photo is reduced to a shorter side than this,
+_LEAST_REDUCTION = 1.5  # nor by less than this factor.
 
 
 @dataclass(frozen=True)
@@ -26,10 +35,22 @@ class Asker:
     suffix: str | None = None  # by default, yes/no questions that do not ask for a yes or no get SUFFIX
     max_new_tokens: int | None = None
     batch_size: int = 32
+    _reduced: dict[Size, Size | None] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    @cached_property
+    def reasons(self) -> bool:
+        """Whether the chat template starts the model's reply inside its reasoning."""
+        return reasoning.final_answer(self.chat.prompt("").rstrip()[-16:]) is None
 
     @property
     def new_tokens(self) -> int:
-        return self.max_new_tokens or (8 if self.yes_no else 256)
+        return self.max_new_tokens or (8 if self.yes_no else 256) + _REASONING_TOKENS * self.reasons
+
+    def require_first_token(self, purpose: str) -> None:
+        if self.reasons:
+            raise InputError(
+                f"{purpose} takes a reply's first token for its answer, but this model reasons first"
+            )
 
     def batches(self, questions: Sequence[Question]) -> list[list[Question]]:
         """In order, splitting no photo's run of questions that fits in one."""
@@ -43,13 +64,38 @@ class Asker:
                 batches[-1] += part
         return batches
 
-    def _text(self, question: Question) -> str:
+    def text(self, question: Question) -> str:
         usual = SUFFIX if self.yes_no and "yes or no" not in question.text.lower() else ""
         return f"{question.text.strip()} {usual if self.suffix is None else self.suffix}".strip()
 
+    def trial(self, size: Size, text: str | None = None) -> dict[str, torch.Size]:
+        """The shapes of the model's inputs for a blank photo. `InputError` if it cannot take them."""
+        text = text or self.text(Question(0, "", "What is this?", False))
+        inputs = self.chat.inputs([Image.new("RGB", size)], [text])
+        return {name: value.shape for name, value in inputs.items() if isinstance(value, Tensor)}
+
+    def reduced(self, size: Size) -> Size | None:
+        """The size at which a batch holds a photo, if the model reads far fewer pixels than it has.
+
+        A square on its shorter side still has all the pixels read, however the processor crops or tiles.
+        """
+        if min(size) >= _LEAST_REDUCTION * _LEAST_EDGE and size not in self._reduced:
+            shapes = self.trial(size)
+            factor = min(size) / max(_LEAST_EDGE, math.sqrt(shapes["pixel_values"].numel() / 3))
+            kept, whole = 1 / factor, math.gcd(*size)
+            if whole * kept > 10:  # Exactly the same shape, as a processor may round up from it.
+                kept = math.ceil(whole * kept) / whole
+            smaller = (round(size[0] * kept), round(size[1] * kept))
+            self._reduced[size] = (
+                smaller if factor >= _LEAST_REDUCTION and self.trial(smaller) == shapes else None
+            )
+        return self._reduced.get(size)
+
     def streams(self, method: Method, questions: Sequence[Question]) -> Streams:
-        photos = {image: question.open() for image, question in {q.image: q for q in questions}.items()}
-        texts = [self._text(question) for question in questions]
+        photos = {
+            image: q.open(self.reduced(q.size())) for image, q in {q.image: q for q in questions}.items()
+        }
+        texts = [self.text(question) for question in questions]
         return self.chat.streams(method, [photos[q.image] for q in questions], texts, self.new_tokens)
 
     def answers(
@@ -58,7 +104,9 @@ class Asker:
         keys = (f"{seed}\0{q.key}\0{q.image}\0{q.text}".encode(errors="replace") for q in questions)
         seeds = [int.from_bytes(hashlib.blake2b(key, digest_size=7).digest()) for key in keys]
         settings = {"max_new_tokens": self.new_tokens, "seeds": seeds, **(PAPER_SAMPLING if sample else {})}
-        return self.chat.answers(self.streams(method.seeded(seed), questions), **settings)
+        replies = self.chat.answers(self.streams(method.seeded(seed), questions), **settings)
+        # Without its opening mark, reasoning that was cut off would pass for an answer.
+        return [reasoning.OPENING + reply for reply in replies] if self.reasons else replies
 
     @cached_property
     def _answer_tokens(self) -> list[list[int]]:

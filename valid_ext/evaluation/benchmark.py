@@ -4,7 +4,7 @@ import hashlib
 import json
 from abc import ABC, abstractmethod
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,8 +14,8 @@ import numpy as np
 from PIL import Image
 
 from valid_ext.errors import InputError
-from valid_ext.evaluation.records import by_id, each
-from valid_ext.photos import open_photo
+from valid_ext.evaluation.records import Parsed, by_id, each
+from valid_ext.photos import Size, open_photo, photo_size
 
 # A count or a metric: one number, or an array with one for each resample of the photos.
 Numbers = Any
@@ -43,11 +43,17 @@ class Question:
         """The id as files are matched on it: 7 and "7" are the same question."""
         return str(self.id)
 
-    def open(self) -> Image.Image:
+    def open(self, size: Size | None = None) -> Image.Image:
+        return self._read(lambda source: open_photo(source, size))
+
+    def size(self) -> Size:
+        return self._read(photo_size)
+
+    def _read(self, read: Callable[[Path | bytes], Parsed]) -> Parsed:
         try:
             if self.photo is None:
                 raise InputError(f"no folder of photos was given in which to find {self.image}")
-            return open_photo(self.photo if isinstance(self.photo, Path) else self.photo.read_bytes())
+            return read(self.photo if isinstance(self.photo, Path) else self.photo.read_bytes())
         except InputError as error:
             raise InputError(f"{self.origin}: {error}") from None
 
@@ -65,6 +71,7 @@ class Suite(ABC):
     yes_no: ClassVar[bool] = False
     id_fields: ClassVar[tuple[str, ...]] = ("question_id", "id")
     beside: ClassVar[tuple[str, ...]] = ()  # shown after the headline metrics, without intervals
+    result_names: ClassVar[tuple[str, ...]] = ()  # all that `result_files` can give
 
     def __post_init__(self) -> None:
         if not self.questions:
@@ -105,8 +112,12 @@ class Suite(ABC):
         """Whether an answer file may hold this id although no question has it."""
         return False
 
+    def hand_in(self, reply: str) -> str:
+        """A model's reply in the form that the benchmark asks of whoever submits it."""
+        return reply
+
     def result_files(self, answers: Sequence[str]) -> dict[str, str]:
-        """The benchmark's own result files by name, where its scorer reads no JSON."""
+        """The files that the benchmark's own scorer reads, by name, where it cannot read answers.jsonl."""
         return {}
 
     @cached_property
@@ -116,6 +127,12 @@ class Suite(ABC):
         for position, question in enumerate(self.questions):
             positions[question.image].append(position)
         return list(positions.values())
+
+    @cached_property
+    def photo_hashes(self) -> dict[str, str]:
+        """By each photo's name, the SHA-256 of its bytes, or nothing if it was not given."""
+        firsts = (self.questions[first] for first, *_ in self.by_photo)
+        return {q.image: hashlib.sha256(q.photo.read_bytes()).hexdigest() if q.photo else "" for q in firsts}
 
     def subset(self, questions: Iterable[Question]) -> Self:
         return replace(self, questions=list(questions))
@@ -139,7 +156,9 @@ class Suite(ABC):
     def weighted(self, counts: tuple[list[str], np.ndarray], weights: np.ndarray) -> dict[str, Numbers]:
         """The metrics when each photo counts `weights[..., photo]` times."""
         names, values = counts
-        totals = defaultdict(float, zip(names, (weights @ values).T, strict=True))
+        totals = defaultdict(
+            lambda: np.zeros(weights.shape[:-1]), zip(names, (weights @ values).T, strict=True)
+        )
         return self.metrics(totals)
 
     def score(self, answers: Sequence[str]) -> dict[str, float]:
@@ -153,9 +172,8 @@ class Suite(ABC):
         for question in self.questions:
             fields = [question.key, question.image, question.text, question.label, question.group]
             digest.update(json.dumps(fields, default=sorted).encode())
-        for first, *_ in self.by_photo:
-            if (photo := self.questions[first].photo) is not None:
-                digest.update(hashlib.sha256(photo.read_bytes()).digest())
+        for photo in self.photo_hashes.values():
+            digest.update(bytes.fromhex(photo))
         return digest.hexdigest()
 
 
@@ -174,4 +192,4 @@ def check_photos(suites: Iterable[Suite]) -> None:
     for suite in suites:
         for first, *_ in suite.by_photo:
             firsts.setdefault(suite.questions[first].photo, suite.questions[first])
-    each(firsts.values(), lambda question: question.open().close())
+    each(firsts.values(), lambda question: question.open((8, 8)))

@@ -9,6 +9,7 @@ from typing import Any
 from valid_ext.errors import InputError
 from valid_ext.evaluation.benchmark import Answered, Numbers, Question, Suite, Totals, percent, ratio
 from valid_ext.evaluation.mentions import Vocabulary
+from valid_ext.evaluation.reasoning import final_answer
 from valid_ext.evaluation.records import Parsed, Record, each, read_json
 
 PROMPT = "Describe this image."
@@ -35,7 +36,8 @@ class Chair(Suite):
         )
 
     def count(self, answered: Answered) -> Counter[str]:
-        [(question, caption)] = answered
+        [(question, reply)] = answered
+        caption = final_answer(reply) or ""
         assert isinstance(question.label, frozenset)
         mentions = self.vocabulary.mentions(caption)
         false_mentions = sum(mention not in question.label for mention in mentions)

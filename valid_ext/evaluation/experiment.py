@@ -1,28 +1,29 @@
 """One evaluation: every arm's answers to every suite, kept in a run folder and then compared."""
 
 import datetime
-import os
 import time
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import torch.distributed as dist
 
 from valid_ext.decoding.methods import MaskOnly, Method
 from valid_ext.decoding.settings import describe
+from valid_ext.errors import InputError
+from valid_ext.evaluation import results
 from valid_ext.evaluation.asking import SUFFIX, Asker
 from valid_ext.evaluation.benchmark import Question, Suite
-from valid_ext.evaluation.compare import compare
-from valid_ext.evaluation.runs import Answer, Cell, Run
-from valid_ext.evaluation.selection import select_bias
+from valid_ext.evaluation.cells import Answer
+from valid_ext.evaluation.migration import migrate
+from valid_ext.evaluation.preflight import check_items
+from valid_ext.evaluation.processes import place
+from valid_ext.evaluation.runs import Run
 
 Progress = Callable[[Sequence[Sequence[Question]], str], Iterable[Sequence[Question]]]
 _PLAIN = MaskOnly(0.0)
-_MARGINS = "yes-margins"  # the folder from which the yes-bias control's answers are worked out
 
 
 @dataclass(frozen=True)
@@ -63,72 +64,61 @@ class Experiment:
         }
         suffix = SUFFIX if asker.suffix is None and asker.yes_no else asker.suffix
         self.run = Run(folder, {**model, "suffix": suffix, "max_new_tokens": asker.new_tokens}, suites, seeds)
+        self._asked: set[str] = set()
+        methods = {}
         for name, arm in self.arms.items():
-            settings = {"method": describe(arm.method), "sample": arm.sample, "yes_bias": arm.yes_bias}
-            for each in (name, _MARGINS) if arm.yes_bias else (name,):
-                self.run.add_method(each, settings)
-
-    def _cells(self, name: str, suite: Suite) -> Iterator[tuple[int, Cell]]:
-        arm = self.arms[name]
-        for seed in self.run.seeds if arm.random else self.run.seeds[:1]:
-            yield seed, self.run.cell(_MARGINS if arm.yes_bias else name, suite, seed)
+            if arm.yes_bias:
+                asker.require_first_token("the yes-bias of --controls")
+            for each in (results.MARGINS, name) if arm.yes_bias else (name,):
+                methods[each] = {
+                    "method": describe(arm.method),
+                    "sample": arm.sample,
+                    "yes_bias": arm.yes_bias,
+                    "seeds": self.run.seeds if arm.random else self.run.seeds[:1],
+                }
+        migrate(self.run, asker.chat.model)  # first, as it needs the data from before any item is mended
+        check_items(asker, suites)
+        self.run.open(methods)
 
     def answer(self, progress: Progress) -> bool:
-        """Do this process's share, and wait for the others. True in the one that is to report."""
-        rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
+        """Do this process's share, and wait for the others. True in the one that is to report.
+
+        Rounding depends on a question's batch. So the batches are those of the whole suite, whatever is
+        answered already and however many processes there are, and one that lacks an answer runs whole.
+        """
+        rank, ranks = place()
         if ranks > 1:  # a resumed run can leave one process far more to do
             dist.init_process_group("gloo", timeout=datetime.timedelta(days=7))
         for name, arm in self.arms.items():
             for suite in self.suites:
-                for seed, cell in self._cells(name, suite):
-                    for batch in progress(
-                        self.asker.batches(cell.pending(rank, ranks)), f"{name}, {suite.name}"
-                    ):
-                        start = time.perf_counter()
-                        texts = self._ask(arm, batch, seed)
-                        seconds = (time.perf_counter() - start) / len(batch)
-                        cell.append(Answer(q.id, text, seconds) for q, text in zip(batch, texts, strict=True))
+                batches = self.asker.batches([suite.questions[i] for photo in suite.by_photo for i in photo])
+                for seed, cell in self.run.cells(results.MARGINS if arm.yes_bias else name, suite).items():
+                    if pending := cell.pending():
+                        self._asked.add(name)
+                    share = [batch for batch in batches[rank::ranks] if any(q.key in pending for q in batch)]
+                    for batch in progress(share, f"{name}, {suite.name}"):
+                        cell.append(a for a in self._ask(arm, batch, seed) if a.question.key in pending)
         if ranks > 1:
             dist.barrier()
             dist.destroy_process_group()
         return rank == 0
 
-    def _ask(self, arm: Arm, batch: Sequence[Question], seed: int) -> list[str]:
-        if not arm.yes_bias:
-            return self.asker.answers(arm.method, batch, seed, arm.sample)
-        return [repr(margin) for margin in self.asker.margins(self.asker.streams(arm.method, batch).logits())]
+    def _ask(self, arm: Arm, batch: Sequence[Question], seed: int) -> list[Answer]:
+        start = time.perf_counter()
+        try:
+            if arm.yes_bias:
+                texts = list(map(repr, self.asker.margins(self.asker.streams(arm.method, batch).logits())))
+            else:
+                texts = self.asker.answers(arm.method, batch, seed, arm.sample)
+        except InputError as error:
+            raise InputError(f"in the batch from {batch[0].origin} to {batch[-1].origin}: {error}") from None
+        seconds = (time.perf_counter() - start) / len(batch)
+        return [Answer(question, text, seconds) for question, text in zip(batch, texts, strict=True)]
 
-    def _answers(self, name: str, suite: Suite) -> list[list[Answer]]:
-        stored = [cell.finish() for _, cell in self._cells(name, suite)]
-        if not self.arms[name].yes_bias:
-            return stored
-        _, texts = select_bias(suite, [float(answer.text) for answer in stored[0]])
-        cell = self.run.cell(name, suite, self.run.seeds[0])
-        cell.append(answer._replace(text=text) for answer, text in zip(stored[0], texts, strict=True))
-        return [cell.finish()]
-
-    def report(self) -> list[tuple[Suite, list[dict[str, Any]], dict[str, float]]]:
-        """Each suite with its comparison and seconds per question, which also go into results.json."""
-        tables = []
-        for suite in self.suites:
-            answers = {name: self._answers(name, suite) for name in self.arms}
-            texts = {name: [[a.text for a in seed] for seed in seeds] for name, seeds in answers.items()}
-            seconds = {
-                name: fmean(a.seconds for seed in seeds for a in seed) for name, seeds in answers.items()
-            }
-            tables.append(
-                (suite, compare(suite, texts, "plain" if "plain" in texts else next(iter(texts))), seconds)
-            )
-        self.run.save(
-            {
-                "versions": {name: version(name) for name in ("valid-ext", "torch", "transformers")},
-                "device": str(self.asker.chat.model.device),
-                "batch_size": self.asker.batch_size,
-                "notes": {suite.name: suite.notes for suite in self.suites},
-                "results": {
-                    s.name: [row | {"seconds": times[row["method"]]} for row in rows]
-                    for s, rows, times in tables
-                },
-            }
-        )
-        return tables
+    def report(self) -> list[results.Table]:
+        conditions = {
+            "versions": {name: version(name) for name in ("valid-ext", "torch", "transformers")},
+            "device": str(self.asker.chat.model.device),
+            "batch_size": self.asker.batch_size,
+        }
+        return results.report(self.run, self.arms, self._asked, conditions)

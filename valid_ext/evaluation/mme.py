@@ -9,6 +9,7 @@ from pathlib import Path
 from valid_ext.errors import InputError
 from valid_ext.evaluation import hub
 from valid_ext.evaluation.benchmark import Answered, Numbers, Photo, Question, Suite, Totals, percent
+from valid_ext.evaluation.reasoning import final_answer
 from valid_ext.evaluation.records import Record, each, read_lines, refuse
 from valid_ext.evaluation.yes_no import YesNoSuite, classification
 
@@ -26,6 +27,8 @@ _RESULT_FIELDS = ("image", "question", "answer", "response")
 
 
 class Mme(YesNoSuite):
+    result_names = tuple(f"{task}.txt" for task in TASKS.values())
+
     @staticmethod
     def official(answer: str) -> bool | None:
         start = answer.lower()[:4]
@@ -75,9 +78,8 @@ class Mme(YesNoSuite):
                 question = self.questions[position]
                 image, truth = question.image.partition("/")[2], "Yes" if question.label else "No"
                 # One space for one character keeps the first four, which are all that is scored.
-                fields = [
-                    re.sub(r"\s", " ", text) for text in (image, question.text, truth, answers[position])
-                ]
+                answer = final_answer(answers[position]) or ""
+                fields = [re.sub(r"\s", " ", text) for text in (image, question.text, truth, answer)]
                 files[f"{question.group}.txt"] += "\t".join(fields) + "\n"
         return files
 
@@ -123,7 +125,14 @@ def _question_lines(folder: Path) -> Iterator[tuple[Path, tuple[str, str]]]:
     texts, images = folder / "questions_answers_YN", folder / "images"
     if not texts.is_dir():
         texts = images = folder
-    photos = {path.stem: path for path in sorted(images.glob("*")) if path.suffix.lower() in _PHOTO_SUFFIXES}
+    photos: dict[str, Path] = {}
+    for path in sorted(images.glob("[!.]*")):
+        if path.suffix.lower() in _PHOTO_SUFFIXES:
+            first = photos.setdefault(path.stem, path)
+            if first != path and first.read_bytes() != path.read_bytes():
+                raise InputError(
+                    f"{first} and {path.name} could both be the photo of {path.stem}.txt; remove one"
+                )
     # macOS leaves a hidden, binary `._x.txt` beside each file that it archives.
     paths = sorted(texts.glob("[!.]*.txt"))
     if not paths:

@@ -1,39 +1,31 @@
 """The run folder: settings that never change, and answers that any number of processes add to.
 
-Each writer appends to a part file of its own, so appends need no lock. Everything else happens under the
-folder's lock, and every other file is replaced whole.
+Everything but an append of answers happens under the folder's lock.
 """
 
 import json
-import os
-import uuid
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
-from urllib.parse import quote
+from typing import Any
+from urllib.parse import quote, unquote
 
-from filelock import BaseFileLock, FileLock
+from filelock import FileLock
 
 from valid_ext.errors import InputError
-from valid_ext.evaluation.benchmark import Question, Suite
+from valid_ext.evaluation.benchmark import Suite
+from valid_ext.evaluation.cells import Cell, subject
+from valid_ext.evaluation.checkpoints import same_checkpoint
+from valid_ext.evaluation.files import UNFINISHED, write_json
 from valid_ext.evaluation.records import read_json
 
-FORMAT = 1
+FORMAT = 2
 
 _LOCK = ".lock"
-_UNFINISHED = ".unfinished"
-
-
-class Answer(NamedTuple):
-    question_id: int | str
-    text: str
-    seconds: float
 
 
 class Run:
-    """Open or create a run folder. The seeds and each suite's digest are checked along with `settings`."""
+    """A run folder, as a command with these settings, suites and seeds sees it. `open` makes or checks it."""
 
     def __init__(
         self, folder: Path, settings: Mapping[str, Any], suites: Sequence[Suite], seeds: Sequence[int] = (0,)
@@ -41,148 +33,101 @@ class Run:
         name, uses = Counter(suite.name for suite in suites).most_common(1)[0]
         if uses > 1:
             raise InputError(f"{uses} question files are named {name}; rename one or run them apart")
-        self.folder = folder
-        self.data = {suite.name: suite.digest() for suite in suites}
-        self.seeds = sorted(set(seeds))
-        self.identity = {"format": FORMAT, "settings": dict(settings), "data": self.data, "seeds": self.seeds}
-        if folder.exists() and not folder.is_dir():
-            raise InputError(f"{folder} is a file; choose a folder for the run")
-        folder.mkdir(parents=True, exist_ok=True)
-        # Listed first, because another rank may create run.json and more at any moment.
-        others = [path for path in folder.iterdir() if path.name != _LOCK and path.suffix != _UNFINISHED]
-        path = folder / "run.json"
-        if others and (found := _format_of(path)) != FORMAT:
-            what = "is not empty and holds no run" if found is None else f"has format {found}, not {FORMAT}"
-            raise InputError(f"{folder} {what}; choose another folder")
-        self._lock = FileLock(folder / _LOCK)
-        self._claim(path, self.identity)
+        self.folder, self.suites, self.seeds = folder, suites, sorted(set(seeds))
+        self.path = folder / "run.json"
+        self.lock = FileLock(folder / _LOCK)
+        data = {suite.name: suite.digest() for suite in suites}
+        self.identity = _as_read({"format": FORMAT, "settings": settings, "data": data, "seeds": self.seeds})
 
-    def add_method(self, method: str, settings: Mapping[str, Any]) -> None:
-        """Record a method's own settings, or check them against those that it ran with before."""
-        self._claim(self.folder / _file_name(method) / "method.json", settings)
+    def stored_format(self) -> Any:
+        stored = read_json(self.path) if self.path.exists() else None
+        return stored.get("format") if isinstance(stored, dict) else None
 
-    def cell(self, method: str, suite: Suite, seed: int = 0) -> "Cell":
-        folder = self.folder / _file_name(method)
-        if not (folder / "method.json").exists() or seed not in self.seeds or suite.name not in self.data:
-            raise ValueError(
-                f"method {method}, suite {suite.name} and seed {seed} are not all part of the run"
-            )
-        if len(self.data) > 1:
-            folder /= _file_name(suite.name)
-        if len(self.seeds) > 1:
-            folder /= f"seed-{seed}"
-        folder.mkdir(parents=True, exist_ok=True)
-        return Cell(folder, suite, self._lock)
+    def open(self, methods: Mapping[str, Mapping[str, Any]]) -> None:
+        """Make the folder or check it, and add the methods, each given with its settings and its `seeds`.
 
-    def save(self, record: Mapping[str, Any]) -> Path:
-        """Write results.json: the run's settings, every method's, and `record` (scores, versions)."""
-        path = self.folder / "results.json"
-        with self._lock:
-            methods = {
-                file.parent.name: read_json(file) for file in sorted(self.folder.glob("*/method.json"))
-            }
-            _write_json(path, {**self.identity, "methods": methods, **record})
-        return path
-
-    def _claim(self, path: Path, settings: Mapping[str, Any]) -> None:
-        wanted = json.loads(json.dumps(dict(settings)))  # as it reads back: tuples become lists
-        with self._lock:
-            if not path.exists():
-                path.parent.mkdir(exist_ok=True)
-                _write_json(path, wanted)
-            elif changes := "; ".join(_changes(read_json(path), wanted)):
-                raise InputError(
-                    f"{path.parent} was run with other settings ({changes}); choose another folder"
-                )
-
-
-class Cell:
-    """One method's answers to one suite under one seed."""
-
-    def __init__(self, folder: Path, suite: Suite, lock: BaseFileLock) -> None:
-        self.path = folder / "answers.jsonl"
-        self.suite = suite
-        self._lock = lock
-        self._part = folder / f"part-{uuid.uuid4().hex}.jsonl"
-
-    def pending(self, rank: int = 0, ranks: int = 1) -> list[Question]:
-        """This rank's unanswered questions, with each photo's together.
-
-        Photos are dealt out before the answered ones are dropped, so ranks agree however late each asks.
+        A folder that is refused is left as it was.
         """
-        with self._lock:
-            done = self._stored()
-        share = [self.suite.questions[i] for photo in self.suite.by_photo[rank::ranks] for i in photo]
-        return [question for question in share if question.key not in done]
+        if self.folder.exists() and not self.folder.is_dir():
+            raise InputError(f"{self.folder} is a file; choose a folder for the run")
+        self.folder.mkdir(parents=True, exist_ok=True)
+        # Listed first, because another rank may create run.json and more at any moment.
+        others = [path for path in self.folder.iterdir() if path.name != _LOCK and path.suffix != UNFINISHED]
+        if others and (found := self.stored_format()) != FORMAT:
+            what = "is not empty and holds no run" if found is None else f"has format {found}, not {FORMAT}"
+            raise InputError(f"{self.folder} {what}; choose another folder")
+        with self.lock:
+            mended = self._check(read_json(self.path)) if self.path.exists() else []
+            earlier = self.methods()
+            for name in filter(earlier.__contains__, methods):
+                refuse_changes(self.method_path(name).parent, earlier[name], _as_read(methods[name]))
+            for suite in mended:
+                for cell in self.all_cells(suite):
+                    cell.reopen()
+            write_json(self.path, self.identity)
+            for name in (name for name in methods if name not in earlier):
+                self.method_path(name).parent.mkdir(exist_ok=True)
+                write_json(self.method_path(name), methods[name])
 
-    def append(self, answers: Iterable[Answer]) -> None:
-        # The leading newline ends whatever a failed append left behind.
-        _write(self._part, "ab", "\n" + _json_lines(answers))
-
-    def finish(self) -> list[Answer]:
-        """Merge the parts into answers.jsonl, and return the answers in question order."""
-        with self._lock:
-            stored = self._stored()
-            if missing := [question.id for question in self.suite.questions if question.key not in stored]:
+    def _check(self, stored: Mapping[str, Any]) -> list[Suite]:
+        """Refuse another run's folder, and return the suites that were edited since it was last opened."""
+        settings, data = dict(stored.get("settings", {})), stored.get("data", {})
+        wanted = self.identity["settings"]
+        if same_checkpoint(settings.get("checkpoint"), wanted.get("checkpoint")):  # wherever it lies now
+            settings |= {name: wanted[name] for name in ("model", "checkpoint")}
+        refuse_changes(
+            self.folder,
+            {**settings, "questions": sorted(data), "seeds": stored.get("seeds")},
+            {**wanted, "questions": sorted(self.identity["data"]), "seeds": self.seeds},
+        )
+        mended = [suite for suite in self.suites if data[suite.name] != self.identity["data"][suite.name]]
+        for suite in mended:
+            answered = {each for cell in self.all_cells(suite) for each in cell.answered()}
+            gone = answered - {subject(suite, question) for question in suite.questions}
+            if 2 * len(gone) > len(answered):
                 raise InputError(
-                    f"{self.path.parent} lacks {len(missing)} answers, from id {missing[0]}; "
-                    "run the same command again to resume"
+                    f"{self.folder} was run on other data: {len(gone)} of the {len(answered)} questions that "
+                    f"it answers are not in {suite.name}, or not with the same photo; choose another folder"
                 )
-            answers = [stored[question.key] for question in self.suite.questions]
-            write_whole(self.path, _json_lines(answers))
-            for name, text in self.suite.result_files([answer.text for answer in answers]).items():
-                write_whole(self.path.with_name(name), text)
-            for part in self._parts():
-                part.unlink(missing_ok=True)
-        return answers
+        return mended
 
-    def _parts(self) -> list[Path]:
-        return sorted(self.path.parent.glob("part-*.jsonl"))
+    def method_path(self, method: str) -> Path:
+        return self.folder / _file_name(method) / "method.json"
 
-    def _stored(self) -> dict[str, Answer]:
-        """The first whole answer to each question; a merged one wins over any that came later."""
-        stored: dict[str, Answer] = {}
-        for path in filter(Path.exists, [self.path, *self._parts()]):
-            for line in path.read_bytes().splitlines():
-                with suppress(ValueError, TypeError):  # A line cut short is no JSON; it is asked again.
-                    answer = Answer(**json.loads(line))
-                    stored.setdefault(str(answer.question_id), answer)
-        return stored
+    def methods(self) -> dict[str, Any]:
+        """The settings of every method in the folder, whichever command added it."""
+        paths = sorted(self.folder.glob("*/method.json"))
+        return {unquote(path.parent.name): read_json(path) for path in paths}
 
+    def cells(self, method: str, suite: Suite) -> dict[int, Cell]:
+        """A method's cell for each of its seeds."""
+        folder = self.method_path(method).parent
+        if len(self.suites) > 1:
+            folder /= _file_name(suite.name)
+        return {
+            seed: Cell(folder / f"seed-{seed}" if len(self.seeds) > 1 else folder, suite, self.lock)
+            for seed in read_json(self.method_path(method))["seeds"]
+        }
 
-def write_whole(path: Path, content: str | bytes) -> None:
-    """Replace a file in one step, so that a kill or a full disk leaves the old one as it was."""
-    unfinished = path.with_name(f".{uuid.uuid4().hex}{_UNFINISHED}")
-    try:
-        _write(unfinished, "wb", content)
-        unfinished.replace(path)
-    finally:
-        unfinished.unlink(missing_ok=True)
+    def all_cells(self, suite: Suite) -> list[Cell]:
+        return [cell for method in self.methods() for cell in self.cells(method, suite).values()]
 
+    def saved(self) -> dict[str, Any]:
+        """What results.json holds, if it has been written."""
+        path = self.folder / "results.json"
+        return read_json(path) if path.exists() else {}
 
-def _write(path: Path, mode: str, content: str | bytes) -> None:
-    with path.open(mode) as file:
-        file.write(content.encode(errors="replace") if isinstance(content, str) else content)
-        file.flush()
-        os.fsync(file.fileno())
+    def save(self, record: Mapping[str, Any]) -> None:
+        """Write results.json: the run's settings, every method's, and `record` (scores, versions)."""
+        with self.lock:
+            write_json(self.folder / "results.json", {**self.identity, "methods": self.methods(), **record})
 
 
-def _write_json(path: Path, value: Any) -> None:
-    write_whole(path, json.dumps(value, indent=2) + "\n")
-
-
-def _json_lines(answers: Iterable[Answer]) -> str:
-    return "".join(json.dumps(answer._asdict()) + "\n" for answer in answers)
-
-
-def _file_name(name: str) -> str:
-    """A name from a data file, made into one plain path component."""
-    return quote(name, safe="=,+ ") if name.strip(".") else name.replace(".", "%2E")
-
-
-def _format_of(path: Path) -> Any:
-    stored = read_json(path) if path.exists() else None
-    return stored.get("format") if isinstance(stored, dict) else None
+def refuse_changes(folder: Path, stored: Any, wanted: Any) -> None:
+    if changes := "; ".join(_changes(stored, wanted)):
+        raise InputError(
+            f"{folder} was run with other settings ({changes}); give those to go on, or choose another folder"
+        )
 
 
 def _changes(stored: Any, wanted: Any, name: str = "") -> Iterator[str]:
@@ -190,4 +135,14 @@ def _changes(stored: Any, wanted: Any, name: str = "") -> Iterator[str]:
         for key in stored | wanted:
             yield from _changes(stored.get(key), wanted.get(key), f"{name}.{key}" if name else key)
     elif stored != wanted:
-        yield f"{name.removeprefix('settings.')} was {json.dumps(stored)}, now {json.dumps(wanted)}"
+        yield f"{name} was {json.dumps(stored)}, now {json.dumps(wanted)}"
+
+
+def _as_read(value: Any) -> Any:
+    """A value as it reads back from a file: tuples become lists."""
+    return json.loads(json.dumps(value))
+
+
+def _file_name(name: str) -> str:
+    """A name from a data file, made into one plain path component."""
+    return quote(name, safe="=,+ ") if name.strip(".") else name.replace(".", "%2E")

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from valid_ext.evaluation.benchmark import Answered, Numbers, Question, Suite, Totals, percent
+from valid_ext.evaluation.reasoning import final_answer
 
 _FIRST_SENTENCE = re.compile(r"[^\W_][^.!?]*")
 _WORD = re.compile(r"[^\W_]+(?:'[^\W_]+)?")
@@ -31,7 +32,9 @@ _MEANINGS = [
 @lru_cache(maxsize=4096)
 def meaning(answer: str) -> bool | None:
     """What a person takes an answer to say: yes, no, or None where it plainly says neither."""
-    sentence = _FIRST_SENTENCE.search(answer.lower().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'"))
+    sentence = _FIRST_SENTENCE.search(
+        (final_answer(answer) or "").lower().replace("\N{RIGHT SINGLE QUOTATION MARK}", "'")
+    )
     words = " ".join(_WORD.findall(sentence[0])) if sentence else ""
     return next((meant for pattern, meant in _MEANINGS if pattern.search(words)), None)
 
@@ -51,7 +54,9 @@ class YesNoSuite(Suite):
         """The official scorer's reading. None is wrong under either label."""
 
     def read(self, answer: str) -> bool | None:
-        return meaning(answer) if self.lenient else self.official(answer)
+        if self.lenient:
+            return meaning(answer)
+        return None if (final := final_answer(answer)) is None else self.official(final)
 
     @property
     def headline(self) -> tuple[str, ...]:

@@ -1,0 +1,15 @@
+"""Reading run folders in tests."""
+
+import json
+
+
+def texts(path):
+    return [(line["question_id"], line["text"]) for line in map(json.loads, path.read_text().splitlines())]
+
+
+def rows(folder, suite="pope"):
+    return {row["method"]: row for row in json.loads((folder / "results.json").read_text())["results"][suite]}
+
+
+def contents(folder):
+    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*.json*")}

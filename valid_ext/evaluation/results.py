@@ -1,0 +1,84 @@
+"""The comparison of every method in a run folder, whichever command added it."""
+
+from collections.abc import Collection, Mapping
+from statistics import fmean
+from typing import Any, NamedTuple
+
+from valid_ext.evaluation.benchmark import Suite
+from valid_ext.evaluation.cells import Answer
+from valid_ext.evaluation.compare import compare
+from valid_ext.evaluation.reasoning import unfinished_notes
+from valid_ext.evaluation.runs import Run
+from valid_ext.evaluation.selection import select_bias
+
+MARGINS = "yes-margins"  # the folder from which the yes-bias control's answers are worked out
+
+
+class Table(NamedTuple):
+    suite: Suite
+    rows: list[dict[str, Any]]  # those of `compare`, with `seconds` per question and `conditions`
+    notes: list[str]
+
+
+def report(
+    run: Run, named: Collection[str], asked: Collection[str], conditions: Mapping[str, Any]
+) -> list[Table]:
+    """A table for each suite, which also goes into results.json.
+
+    This command `named` some methods, and `asked` some of those their questions under these `conditions`.
+    """
+    with run.lock:  # so that the last command to write has seen the others' methods
+        saved, methods = run.saved(), run.methods()
+        earlier = {
+            row["method"]: row.get("conditions") or {name: saved.get(name) for name in conditions}
+            for rows in saved.get("results", {}).values()
+            for row in rows
+        }
+        kept = {name: value for name, value in earlier.items() if name not in asked}
+        order = [name for name in dict.fromkeys([*earlier, *named, *methods]) if name in methods]
+        shown = {name: methods[name] for name in order if name != MARGINS}
+        tables = [_table(run, suite, shown, named) for suite in run.suites]
+        for row in (row for table in tables for row in table.rows):
+            row["conditions"] = kept.get(row["method"], conditions)
+        run.save(
+            {
+                **conditions,
+                "notes": {table.suite.name: [*table.suite.notes, *table.notes] for table in tables},
+                "results": {table.suite.name: table.rows for table in tables},
+            }
+        )
+    return tables
+
+
+def _table(run: Run, suite: Suite, methods: Mapping[str, Any], named: Collection[str]) -> Table:
+    answers, notes = {}, []
+    for name, method in methods.items():
+        cells = run.cells(MARGINS if method["yes_bias"] else name, suite).values()
+        if name not in named and (lacking := sum(len(cell.pending()) for cell in cells)):
+            notes.append(f"{name} lacks {lacking} answers and is left out; repeat its command to add them.")
+            continue
+        answers[name] = [cell.finish() for cell in cells]
+        if method["yes_bias"]:
+            answers[name] = [_biased(run, name, suite, answers[name][0])]
+    replies = [answer.text for seeds in answers.values() for seed in seeds for answer in seed]
+    notes += unfinished_notes(replies)
+    if any(suite.hand_in(reply) != reply for reply in replies):
+        notes.append("Each reply is reduced to Yes or No, as the benchmark asks.")
+    if 0 < len(sampled := [name for name in answers if methods[name]["sample"]]) < len(answers):
+        notes.append(f"Sampled, where the others are greedy: {', '.join(sampled)}.")
+    texts = {
+        name: [[suite.hand_in(a.text) for a in seed] for seed in seeds] for name, seeds in answers.items()
+    }
+    rows = compare(suite, texts, "plain" if "plain" in texts else next(iter(texts)))
+    for row in rows:
+        row["seconds"] = fmean(answer.seconds for seed in answers[row["method"]] for answer in seed)
+    return Table(suite, rows, notes)
+
+
+def _biased(run: Run, name: str, suite: Suite, margins: list[Answer]) -> list[Answer]:
+    """Worked out anew each time, since the bias depends on all the questions and their labels."""
+    _, texts = select_bias(suite, [float(margin.text) for margin in margins])
+    answers = [margin._replace(text=text) for margin, text in zip(margins, texts, strict=True)]
+    [cell] = run.cells(name, suite).values()
+    cell.replace(answers)
+    return answers
