@@ -43,7 +43,7 @@ def main(images: str, questions: str) -> None:
             EqualWeights(**vars(aligned) | {"layers": layers}) for layers in itertools.combinations(POOL, 3)
         ],
     }
-    answers, plain, _ = first_answers(
+    answers, plain = first_answers(
         asker, list(itertools.chain(*arms.values())), asker.batches(suite.questions)
     )
     each = iter(answers)
@@ -57,7 +57,7 @@ def main(images: str, questions: str) -> None:
         "ablation",
         ["VaLiD", "accuracy against greedy [95% interval]"],
         rows,
-        [f"SmolVLM-500M, {len(plain)} questions."],
+        [f"SmolVLM-500M, {len(plain.texts)} questions."],
     )
 
 

@@ -146,7 +146,7 @@ def evaluation(suite: Suite) -> None:
     ]
 
     asker, some = Asker(chat := smolvlm("256M", "float32"), yes_no=True), suite.first_photos(12).questions
-    shared = [text for batch in asker.batches(some) for text in asker.answers(ALIGNED, batch)]
+    shared = [text for batch in asker.batches(some) for text in asker.answers(ALIGNED, batch).texts]
     same = sum(
         map(str.__eq__, shared, one_by_one(chat, functools.partial(generate, chat.model, ALIGNED), some))
     )

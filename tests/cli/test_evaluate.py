@@ -4,12 +4,15 @@ import socket
 import subprocess
 import sys
 
+import pytest
+
 from tests.cli.folders import rows, texts
 from tests.decoding import processors
 from tests.helpers import ROOT
-from valid_ext import VaLiD, generate, load_settings
+from valid_ext import MaskOnly, VaLiD, generate, load_settings
 from valid_ext.decoding.chat import Chat
 from valid_ext.evaluation.asking import Asker
+from valid_ext.evaluation.benchmark import Replies
 
 
 def test_a_comparison_with_controls(valid, data, tmp_path):
@@ -34,6 +37,8 @@ def test_a_comparison_with_controls(valid, data, tmp_path):
             "--json",
         )
         assert json.loads(scored) == row["scores"]
+    assert all("auroc" in row["scores"] for row in scores.values())
+    assert scores["yes-bias"]["differences"]["auroc"] == {"value": 0, "interval": [0, 0]}
 
     chat = processors.chat("llava")
     for question, (id_, text) in zip(data.records, texts(out / "valid/answers.jsonl"), strict=True):
@@ -140,30 +145,37 @@ def test_tuned_settings_load_and_give_the_answers_that_tuning_saw(valid, data, t
     settings = tmp_path / "settings.json"
     report = valid("tune", *data.pope, "--buckets", 2, "--out", settings)
     record = json.loads(settings.read_text())
-    assert ("Nothing beats greedy" in report) == (not record["beats_greedy"])
     assert repr(load_settings(settings)) in report
     assert "exists" in valid("tune", *data.pope, "--out", settings, fails=True)
 
-    def accuracy(out, *options):
+    def scores(out, *options):
         valid("eval", *data.pope, "--lenient", "--max-new-tokens", 1, "--out", tmp_path / out, *options)
-        return [
-            row["scores"]["accuracy"]
-            for row in json.loads((tmp_path / out / "results.json").read_text())["results"]["pope"]
-        ]
+        return [row["scores"] for row in rows(tmp_path / out).values()]
 
-    seen = {row["method"]: row["scores"]["accuracy"] for row in record["held_out"]}
-    assert accuracy("default") == [seen["greedy"], seen["default"]]
-    assert accuracy("tuned", "--settings", settings)[1] > seen["default"]
+    seen = {row["method"]: row["scores"] for row in record["held_out"]}
+    assert scores("default") == [seen["greedy"], seen["default"]]
+    plain, tuned = scores("tuned", "--settings", settings)
+    assert tuned["accuracy"] > plain["accuracy"]
+    assert tuned["false_yeses"] <= plain["false_yeses"]
     assert valid(
         "generate", data.photo, "Is there a dog?", *data.model, "--settings", settings, "--max-new-tokens", 3
     )
 
 
-def test_tuning_on_captions(valid, coco, tmp_path):
-    assert "CHAIRi" in valid(
-        "tune", *coco, "--max-new-tokens", 4, "--buckets", 2, "--out", tmp_path / "settings.json"
-    )
-    assert load_settings(tmp_path / "settings.json").layers
+@pytest.mark.parametrize("helps", [True, False])
+def test_tuning_on_captions_tries_aligned_layers_and_keeps_them_if_they_help(
+    valid, coco, tmp_path, monkeypatch, helps
+):
+    def answers(self, method, questions):
+        aligned, plain = getattr(method, "align", False), method == MaskOnly(0.0)
+        return Replies(["A dog." if (aligned if helps else plain) else "A dog and a cat."] * len(questions))
+
+    monkeypatch.setattr(Asker, "answers", answers)
+    report = valid("tune", *coco, "--buckets", 2, "--out", tmp_path / "settings.json")
+    chosen = load_settings(tmp_path / "settings.json")
+    assert chosen.align if helps else chosen == MaskOnly(0.0)
+    assert json.loads((tmp_path / "settings.json").read_text())["beats_greedy"] == helps
+    assert ("Nothing beats greedy" in report) != helps
 
 
 def test_inspect(valid, data, tmp_path):
@@ -207,7 +219,7 @@ def test_every_command_refuses_a_repeated_option(valid, data, tmp_path):
 def test_amber_gets_each_reply_as_yes_or_no(valid, data, tmp_path, monkeypatch):
     replies = {True: "Yes.", False: "There is no such thing."}
     monkeypatch.setattr(
-        Asker, "answers", lambda self, _, questions, *rest: [replies[q.label] for q in questions]
+        Asker, "answers", lambda self, _, questions, *rest: Replies([replies[q.label] for q in questions])
     )
     data.questions.write_text(json.dumps([record | {"type": "relation"} for record in data.records]))
     out = tmp_path / "run"

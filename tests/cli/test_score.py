@@ -7,9 +7,10 @@ import pytest
 from click.testing import CliRunner
 
 from valid_ext.cli.score import score
-from valid_ext.cli.tables import print_comparison
+from valid_ext.cli.tables import print_tables
 from valid_ext.evaluation import pope
-from valid_ext.evaluation.compare import compare
+from valid_ext.evaluation.benchmark import Replies
+from valid_ext.evaluation.comparison import Comparison
 
 LABELS = ["no", "no", "yes", "yes"]
 ANSWERS = ["No", "No", "Yes", "No"]
@@ -79,14 +80,23 @@ def test_scoring_loads_nothing_heavy(monkeypatch):
     assert loaded.isdisjoint({"torch", "transformers", "datasets", "scipy"})
 
 
-@pytest.mark.parametrize("columns", [30, 80])
+@pytest.mark.parametrize("columns", [50, 80])
 def test_a_comparison_keeps_every_digit_and_reads_no_markup(capsys, monkeypatch, columns):
     monkeypatch.setenv("COLUMNS", str(columns))
     [suite] = pope.load("questions.json")
-    rows = compare(suite, {"plain": [ANSWERS], "[red]:dog:": [LABELS]}, "plain")
-    print_comparison(suite, rows, {"plain": 0.25, "[red]:dog:": 12.5})
+    found = Comparison.of(suite, {"plain": [Replies(ANSWERS)], "[red]:dog:": [Replies(LABELS)]}, "plain")
+    print_tables(found.tables()[:1])
     lines = capsys.readouterr().out.splitlines()
-    cells = [" ".join(line.split()) for line in lines]
-    assert "plain 75.00 66.67 25.00 0 0.250" in cells
-    assert "[red]:dog: 100.00 (+25.0) 100.00 (+33.3) 50.00 0 1 1 12.500" in cells
-    assert max(map(len, lines)) <= 80
+    plain = [cell for line in lines if line.startswith("plain") for cell in line.split()[1:]]
+    assert plain == ["75.00", "100.00", "50.00", "66.67", "0", "1", "25.00", "0", "0"]
+    assert max(map(len, lines)) <= columns
+    print_tables(found.tables()[1:])
+    assert "[red]:dog: plain accuracy +25.00" in " ".join(capsys.readouterr().out.split())
+
+
+def test_a_baseline_gives_differences_and_the_cut_short_control():
+    Path("short.json").write_text(json.dumps([{"image_id": 0, "caption": "An animal."}]))
+    command = "chair --instances instances.json --synonyms synonyms.txt --answers short.json"
+    _, row = json.loads(run(f"{command} --baseline captions.json --json"))["results"]
+    assert (row["differences"]["invented"]["value"], row["cut_short"]["words"]) == (-1, 0)
+    assert "captions.json cut to 0 words" in run(f"{command} --baseline captions.json")

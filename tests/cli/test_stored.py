@@ -29,11 +29,16 @@ def run(tmp_path, monkeypatch):
     return tmp_path / "run"
 
 
+def within(new, old):
+    """The part of `new` for which `old` has keys."""
+    return {key: within(new[key], old[key]) for key in old} if isinstance(old, dict) else new
+
+
 def assert_whole(run):
     for path in STORED.glob("run/*/*/answers.jsonl"):
         assert texts(run / path.relative_to(STORED / "run")) == texts(path)
     for name, old in rows(STORED / "run").items():
-        assert {key: rows(run)[name][key] for key in old} == old
+        assert within(rows(run)[name], old) == old
 
 
 def test_the_run_opens_whole_and_takes_a_new_method(valid, run, batches):

@@ -38,7 +38,7 @@ def test_an_inexact_answer_is_wrong_and_claims_nothing(files):
 
 def test_responses_to_caption_queries_are_skipped(files, write):
     responses = [{"id": i, "response": text} for i, text in enumerate(["A sky.", *ANSWERS], 1)]
-    assert read_answers(write("responses.json", responses), amber.load(*files)[0])[1] == ANSWERS
+    assert read_answers(write("responses.json", responses), amber.load(*files)[0])[1].texts == ANSWERS
 
 
 def test_inline_labels_score_the_same(files, write):

@@ -16,7 +16,7 @@ from valid_ext.evaluation.pope import Pope
     ],
 )
 def test_each_scripts_answers_come_back_in_question_order(write, make_suite, rows):
-    assert read_answers(write("answers", rows), make_suite([1, 0]))[1] == ["Yes", ""]
+    assert read_answers(write("answers", rows), make_suite([1, 0]))[1].texts == ["Yes", ""]
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_answers_without_ids_must_line_up(write, make_suite):
 
 def test_partial_keeps_the_answered_questions(write, make_suite):
     suite, answers = read_answers(write("a", [{"question_id": 2, "text": "No"}]), make_suite([1, 0]), True)
-    assert ([question.id for question in suite.questions], answers) == ([2], ["No"])
+    assert ([question.id for question in suite.questions], answers.texts) == ([2], ["No"])
 
 
 @pytest.fixture
@@ -88,7 +88,7 @@ def records(suite, fields):
     ],
 )
 def test_the_reply_is_found_beside_the_question_and_the_truth(write, suite, fields):
-    assert read_answers(write("answers", records(suite, fields)), suite)[1] == REPLIES
+    assert read_answers(write("answers", records(suite, fields)), suite)[1].texts == REPLIES
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_a_doubtful_reply_is_refused_until_its_field_is_named(write, suite, fiel
     path = write("answers", records(suite, fields))
     with pytest.raises(InputError, match=f"{message}.*--answer-field"):
         read_answers(path, suite)
-    assert read_answers(path, suite, field="mine")[1] == REPLIES
+    assert read_answers(path, suite, field="mine")[1].texts == REPLIES
 
 
 @pytest.mark.parametrize(

@@ -5,6 +5,7 @@ import pytest
 from valid_ext.errors import InputError
 from valid_ext.evaluation import chair
 from valid_ext.evaluation.answers import read_answers
+from valid_ext.evaluation.benchmark import Replies
 from valid_ext.evaluation.compare import compare
 from valid_ext.evaluation.mentions import Vocabulary
 
@@ -53,6 +54,7 @@ def test_mentions(files, caption, classes):
 def test_scores(files):
     assert chair.load(*files)[0].score(CAPTIONS) == pytest.approx(
         {"chair_s": 50, "chair_i": 100 / 3, "recall": 50, "length": 4.5, "questions": 2}
+        | {"invented": 0.5, "repetition": 0}
     )
 
 
@@ -69,12 +71,28 @@ def test_reference_captions_add_to_the_truth(files, write):
 def test_captions_are_matched_by_image_id(files, write):
     path = write("answers", [{"question_id": 1, "image_id": 2, "caption": "A bus."}])
     suite, captions = read_answers(path, chair.load(*files)[0], partial=True)
-    assert suite.score(captions)["chair_i"] == 100
+    assert suite.score(*captions)["chair_i"] == 100
 
 
 def test_flips_are_captions_that_stop_or_start_hallucinating(files):
-    rows = compare(chair.load(*files)[0], {"a": [CAPTIONS], "b": [["A dog.", ""]]}, "a")
+    rows = compare(chair.load(*files)[0], {"a": [Replies(CAPTIONS)], "b": [Replies(["A dog.", ""])]}, "a")
     assert rows[1]["flips"] == {"fixed": 1, "broken": 0}
+
+
+def test_repeating_a_true_object_lowers_chair_i_but_not_the_invented_objects(files):
+    scores = chair.load(*files)[0].score(["A man, a man. " + "I see a dog. " * 3, "So. " * 3])
+    assert [scores[name] for name in ("chair_i", "invented")] == [40, 0.5]
+    assert scores["repetition"] == pytest.approx(100 * 5 / 13)
+
+
+def test_a_method_that_only_stops_early_is_no_better_than_its_control(files):
+    plain, short, better = ["A dog by a man on a bus", ""], ["A dog by", ""], ["A bus and a dog", ""]
+    answers = {"plain": [Replies(plain)], "short": [Replies(short)], "better": [Replies(better)]}
+    _, stops, keeps = compare(chair.load(*files)[0], answers, "plain")
+    assert stops["differences"]["invented"]["value"] == keeps["differences"]["invented"]["value"] == -0.5
+    assert (stops["cut_short"]["words"], stops["cut_short"]["scores"]["recall"]) == (2, 50)
+    assert stops["cut_short"]["differences"]["invented"] == {"value": 0, "interval": [0, 0]}
+    assert "cut_short" not in keeps
 
 
 def test_wrong_files_are_reported(files, write):

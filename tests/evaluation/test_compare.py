@@ -2,7 +2,14 @@ import json
 
 import pytest
 
-from valid_ext.evaluation.compare import compare
+from valid_ext.evaluation import compare as comparing
+from valid_ext.evaluation.benchmark import Replies
+
+
+def compare(suite, texts, baseline):
+    return comparing.compare(
+        suite, {name: list(map(Replies, seeds)) for name, seeds in texts.items()}, baseline
+    )
 
 
 def test_flips_and_means_over_seeds(make_suite):

@@ -15,7 +15,7 @@ def row(question_id, image="a.png", label="yes"):
 def test_scores(make_suite):
     assert make_suite([0, 0, 1, 1], per_photo=3).score(["No", "No", "Yes", "No"]) == pytest.approx(
         {"accuracy": 75, "precision": 100, "recall": 50, "f1": 200 / 3, "yes_ratio": 25}
-        | {"unreadable": 0, "misread": 0, "questions": 4}
+        | {"false_yeses": 0, "misses": 1, "unreadable": 0, "misread": 0, "questions": 4}
     )
 
 

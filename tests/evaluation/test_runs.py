@@ -44,7 +44,7 @@ def test_the_parts_of_several_writers_merge_in_question_order(open_cell, suite):
         cell = open_cell()
         cell.append(answered(suite.questions[rank::3]))
     assert cell.finish() == answered(suite.questions)
-    assert read_answers(cell.path, suite)[1] == [answer.text for answer in answered(suite.questions)]
+    assert read_answers(cell.path, suite)[1].texts == [answer.text for answer in answered(suite.questions)]
     assert {path.name for path in cell.path.parent.iterdir()} == {"answers.jsonl", "method.json"}
 
 
@@ -101,7 +101,7 @@ def test_unrelated_processes_can_fill_one_folder_at_once(tmp_path, make_suite):
         with writer.stdin:
             writer.stdin.write(pickle.dumps((tmp_path, suite)))
     assert [writer.wait(60) for writer in writers] == [0, 0, 0]
-    assert read_answers(tmp_path / "plain/answers.jsonl", suite)[1] == ["Yes"] * 100
+    assert read_answers(tmp_path / "plain/answers.jsonl", suite)[1].texts == ["Yes"] * 100
     assert not list(tmp_path.rglob("part-*"))
 
 

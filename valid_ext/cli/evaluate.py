@@ -75,7 +75,7 @@ def run(
     choice: MethodChoice,
 ) -> None:
     """A run that was stopped goes on from where it was. Under torchrun, the processes share the work."""
-    from valid_ext.cli.tables import print_comparison
+    from valid_ext.cli.tables import print_tables
     from valid_ext.decoding.methods import MaskOnly
     from valid_ext.evaluation.asking import PAPER_SUFFIX, Asker
     from valid_ext.evaluation.experiment import Arm, Experiment, control_arms
@@ -93,6 +93,6 @@ def run(
     asker = Asker(chat, yes_no, suffix, max_new_tokens, batch_size)
     experiment = Experiment(out, model.record(chat), asker, suites, arms, seeds)
     if experiment.answer(progress):
-        for suite, rows, notes in experiment.report():
-            print_comparison(suite, rows, {row["method"]: row["seconds"] for row in rows}, notes)
+        for comparison in experiment.report():
+            print_tables(comparison.tables(), comparison.notes)
         echo(f"Answers and results.json are in {out}")

@@ -1,25 +1,35 @@
 """`valid score`: the official metrics for answers that already exist."""
 
 import json
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from valid_ext.cli.data import amber_options, chair_options, lenient_option
-from valid_ext.cli.options import FILE, FOLDER, Group, together
+from valid_ext.cli.options import FILE, FOLDER, Decorator, Group, together
 from valid_ext.cli.terminal import echo
 from valid_ext.errors import InputError
-from valid_ext.evaluation.reasoning import unfinished_notes
 
 if TYPE_CHECKING:
-    from valid_ext.evaluation.benchmark import Suite
+    from valid_ext.evaluation.benchmark import Replies, Suite
 
-_answers = together(
-    click.option("--answers", type=FILE, required=True, help="The answers, as JSON or JSON Lines."),
+
+def _answers(kind: Any, what: str) -> Decorator:
+    return together(
+        click.option("--answers", type=kind, required=True, help=what),
+        click.option(
+            "--baseline", type=kind, help="Other answers to compare with, such as plain decoding's."
+        ),
+        click.option("--json", "as_json", is_flag=True, help="Print one JSON object in place of the table."),
+    )
+
+
+_file = together(
+    _answers(FILE, "The answers, as JSON or JSON Lines."),
     click.option("--answer-field", "field", metavar="NAME", help="The field that holds the model's reply."),
 )
-_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object in place of the table.")
 _partial = click.option("--partial", is_flag=True, help="Score only the questions that have an answer.")
 
 
@@ -30,19 +40,12 @@ def score() -> None:
 
 @score.command("pope")
 @click.option("--questions", required=True, metavar="FILE", help="A POPE file, or a Hugging Face copy.")
-@_answers
+@_file
 @click.option("--category", help="Which part of a Hugging Face copy was answered, such as random.")
 @_partial
 @lenient_option
-@_json
 def score_pope(
-    questions: str,
-    answers: Path,
-    field: str | None,
-    category: str | None,
-    partial: bool,
-    lenient: bool,
-    as_json: bool,
+    questions: str, field: str | None, category: str | None, partial: bool, lenient: bool, **shown: Any
 ) -> None:
     """Accuracy, precision, recall and F1, with yes as the positive class."""
     from valid_ext.evaluation import pope
@@ -52,73 +55,80 @@ def score_pope(
     chosen = [suite for suite in suites if category in (None, suite.name)]
     if len(chosen) != 1:
         raise InputError(f"--category must be one of: {', '.join(suite.name for suite in suites)}")
-    _report(*read_answers(answers, chosen[0], partial, field), as_json)
+    _report(lambda path: read_answers(path, chosen[0], partial, field), **shown)
 
 
 @score.command("mme")
-@click.option(
-    "--answers",
-    type=FOLDER,
-    required=True,
-    help="A folder of <task>.txt result files, such as one method's folder in a run.",
-)
+@_answers(FOLDER, "A folder of <task>.txt result files, such as one method's folder in a run.")
 @lenient_option
-@_json
-def score_mme(answers: Path, lenient: bool, as_json: bool) -> None:
+def score_mme(lenient: bool, **shown: Any) -> None:
     """Each task's score out of 200, and their sums for perception and cognition."""
     from valid_ext.evaluation import mme
 
-    _report(*mme.read_results(answers, lenient=lenient), as_json)
+    _report(lambda path: mme.read_results(path, lenient=lenient), **shown)
 
 
 @score.command("amber")
 @amber_options
-@_answers
+@_file
 @_partial
 @lenient_option
-@_json
 def score_amber(
     questions: Path,
     annotations: Path | None,
-    answers: Path,
     field: str | None,
     positive: str,
     partial: bool,
     lenient: bool,
-    as_json: bool,
+    **shown: Any,
 ) -> None:
     """AMBER's yes/no part, in all and by type."""
     from valid_ext.evaluation import amber
     from valid_ext.evaluation.answers import read_answers
 
     [suite] = amber.load(questions, annotations, positive=positive, lenient=lenient)
-    _report(*read_answers(answers, suite, partial, field), as_json, positive=positive)
+    _report(lambda path: read_answers(path, suite, partial, field), **shown, positive=positive)
 
 
 @score.command("chair")
 @chair_options
-@_answers
-@_json
+@_file
 def score_chair(
-    instances: Path, synonyms: Path, captions: Path | None, answers: Path, field: str | None, as_json: bool
+    instances: Path, synonyms: Path, captions: Path | None, field: str | None, **shown: Any
 ) -> None:
     """CHAIRs, CHAIRi, recall and length, over the photos that have a caption."""
     from valid_ext.evaluation import chair
     from valid_ext.evaluation.answers import read_answers
 
     [suite] = chair.load(instances, synonyms, captions)
-    _report(*read_answers(answers, suite, partial=True, field=field), as_json)
+    _report(lambda path: read_answers(path, suite, partial=True, field=field), **shown)
 
 
-def _report(suite: "Suite", answers: list[str], as_json: bool, **conventions: str) -> None:
-    scores = suite.score(answers)
-    for note in unfinished_notes(answers):
-        echo(note, err=True)
+def _report(
+    read: Callable[[Path], tuple["Suite", "Replies"]],
+    answers: Path,
+    baseline: Path | None,
+    as_json: bool,
+    **conventions: str,
+) -> None:
+    from valid_ext.cli.tables import print_tables
+    from valid_ext.evaluation.comparison import Comparison
+    from valid_ext.evaluation.tables import score_tables
+
+    if baseline:
+        compared = Comparison.of_files({str(path): read(path) for path in (baseline, answers)})
+        found: dict[str, Any] = {"results": compared.rows}
+        tables, notes = compared.tables(), compared.notes
+    else:
+        suite, replies = read(answers)
+        found = suite.score(*replies)
+        tables, notes = score_tables(suite.name, found), [*suite.notes, *suite.warnings(replies.texts)]
+        if misread := found.get("misread"):
+            notes.append(
+                f"The official rule misread {misread:.0f} of the answers; --lenient reads them as meant."
+            )
     if as_json:
-        echo(json.dumps({**scores, **conventions}, indent=2))
-        return
-    from valid_ext.cli.tables import print_scores
-
-    print_scores(suite, scores)
-    if misread := scores.get("misread"):
-        echo(f"The official rule misread {misread:.0f} of the answers; --lenient reads them as meant.")
+        echo(json.dumps(found | conventions, indent=2))
+        echo("".join(f"{note}\n" for note in notes), err=True, nl=False)
+    else:
+        print_tables(tables, notes)

@@ -5,7 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 from valid_ext.errors import InputError
-from valid_ext.evaluation.benchmark import Question, Suite
+from valid_ext.evaluation.benchmark import Question, Replies, Suite
 from valid_ext.evaluation.pairing import PHOTO_FIELDS, PROMPT_FIELDS, Pairs, check_pairing
 from valid_ext.evaluation.reasoning import final_answer
 from valid_ext.evaluation.records import Record, by_id, each, read_records, refuse
@@ -23,7 +23,7 @@ _MODELS_TURN = re.compile(r"\bassistant(?::|\n)|\[/INST\]", re.IGNORECASE)
 
 def read_answers(
     path: Path, suite: Suite, partial: bool = False, field: str | None = None
-) -> tuple[Suite, list[str]]:
+) -> tuple[Suite, Replies]:
     """The suite and its answers in question order. With `partial`, the suite keeps only those answered."""
     pairs = _match(path, read_records(path), suite, partial)
     prompt_in_text = field != "text" and _text_is_prompt(pairs, suite)
@@ -36,7 +36,8 @@ def read_answers(
         return _without_prompt(record.text(*names, blank=True), question)
 
     answers = each(zip(pairs, fields, strict=True), reply)
-    return suite.subset(question for _, question in pairs), answers
+    margins = [record.number("margin") for record, _ in pairs]
+    return suite.subset(question for _, question in pairs), Replies.of(answers, margins)
 
 
 def _match(path: Path, records: list[Record], suite: Suite, partial: bool) -> Pairs:

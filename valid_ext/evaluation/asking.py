@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import groupby
@@ -16,12 +16,15 @@ from valid_ext.decoding.methods import Method
 from valid_ext.decoding.streams import Streams
 from valid_ext.errors import InputError
 from valid_ext.evaluation import reasoning
-from valid_ext.evaluation.benchmark import Question
+from valid_ext.evaluation.benchmark import Question, Replies
+from valid_ext.evaluation.margins import method_margins
 from valid_ext.photos import Size
 
 SUFFIX = "Answer yes or no."
 PAPER_SUFFIX = "Please answer this question with one word."
 PAPER_SAMPLING = {"do_sample": True, "temperature": 1.0, "top_k": 50}
+
+Progress = Callable[[Sequence[Sequence[Question]], str], Iterable[Sequence[Question]]]
 
 _REASONING_TOKENS = 2048
 _LEAST_EDGE = 1024  # No photo is reduced to a shorter side than this,
@@ -47,6 +50,8 @@ class Asker:
         return self.max_new_tokens or (8 if self.yes_no else 256) + _REASONING_TOKENS * self.reasons
 
     def require_first_token(self, purpose: str) -> None:
+        if not all(self._answer_tokens):
+            raise InputError(f"{purpose} needs a model that has one token for yes and one for no")
         if self.reasons:
             raise InputError(
                 f"{purpose} takes a reply's first token for its answer, but this model reasons first"
@@ -100,13 +105,17 @@ class Asker:
 
     def answers(
         self, method: Method, questions: Sequence[Question], seed: int = 0, sample: bool = False
-    ) -> list[str]:
+    ) -> Replies:
         keys = (f"{seed}\0{q.key}\0{q.image}\0{q.text}".encode(errors="replace") for q in questions)
         seeds = [int.from_bytes(hashlib.blake2b(key, digest_size=7).digest()) for key in keys]
         settings = {"max_new_tokens": self.new_tokens, "seeds": seeds, **(PAPER_SAMPLING if sample else {})}
-        replies = self.chat.answers(self.streams(method.seeded(seed), questions), **settings)
+        streams, margins = self.streams(method.seeded(seed), questions), None
+        if self.yes_no and not self.reasons:  # The streams keep this step, so decoding does not repeat it.
+            logits, layer_logits = streams.step()
+            margins = self.margins(logits, streams.method.contrast(logits, layer_logits, streams.steps))
+        replies = self.chat.answers(streams, **settings)
         # Without its opening mark, reasoning that was cut off would pass for an answer.
-        return [reasoning.OPENING + reply for reply in replies] if self.reasons else replies
+        return Replies([reasoning.OPENING + reply for reply in replies] if self.reasons else replies, margins)
 
     @cached_property
     def _answer_tokens(self) -> list[list[int]]:
@@ -124,12 +133,16 @@ class Asker:
             for word in ("yes", "no")
         ]
 
-    def yes_and_no(self, logits: Tensor) -> Tensor:
-        """`[..., 2]`: the log-probabilities of the likeliest token for yes, and of that for no."""
-        log_p = logits.float().log_softmax(-1)
-        return torch.stack([log_p[..., tokens].amax(-1) for tokens in self._answer_tokens], -1).cpu()
+    def _likeliest(self, scores: Tensor) -> Tensor:
+        """`[..., 2]`: the score of the likeliest token for yes, and of that for no."""
+        return torch.stack([scores[..., tokens].amax(-1) for tokens in self._answer_tokens], -1).float().cpu()
 
-    def margins(self, logits: Tensor) -> list[float]:
-        """Each row's lead of yes over no, in nats."""
-        yes, no = self.yes_and_no(logits).unbind(-1)
-        return (yes - no).tolist()
+    def yes_and_no(self, logits: Tensor) -> Tensor:
+        """`[..., 2]`: the log-probabilities of yes and of no."""
+        return self._likeliest(logits.float().log_softmax(-1))
+
+    def margins(self, logits: Tensor, result: Tensor) -> list[float] | None:
+        """Each row's lead of yes over no, in the `result` that a method made of the model's `logits`."""
+        if not all(self._answer_tokens):  # a vocabulary in which yes or no is no single token
+            return None
+        return method_margins(self._likeliest(logits).numpy(), self._likeliest(result).numpy())

@@ -8,18 +8,21 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar, Protocol, Self
+from typing import Any, ClassVar, NamedTuple, Protocol, Self
 
 import numpy as np
 from PIL import Image
 
 from valid_ext.errors import InputError
+from valid_ext.evaluation.reasoning import unfinished_notes
 from valid_ext.evaluation.records import Parsed, by_id, each
 from valid_ext.photos import Size, open_photo, photo_size
 
 # A count or a metric: one number, or an array with one for each resample of the photos.
 Numbers = Any
 Totals = Mapping[str, Numbers]
+# Gives counts or metrics when each photo counts `weights[..., photo]` times.
+Scorer = Callable[[np.ndarray], Totals]
 
 
 class Photo(Protocol):
@@ -61,6 +64,19 @@ class Question:
 Answered = Sequence[tuple[Question, str]]
 
 
+class Replies(NamedTuple):
+    """One method's answers, in question order."""
+
+    texts: Sequence[str]
+    margins: Sequence[float] | None = None  # yes's lead over no at each first token, where it is known
+
+    @classmethod
+    def of(cls, texts: Sequence[str], margins: Sequence[float | None]) -> Self:
+        """Without margins unless all are known."""
+        known = [margin for margin in margins if margin is not None]
+        return cls(texts, known if len(known) == len(texts) else None)
+
+
 @dataclass(frozen=True)
 class Suite(ABC):
     """One table's worth of questions. A benchmark says what to `count` in a photo, and its `metrics`."""
@@ -70,7 +86,6 @@ class Suite(ABC):
 
     yes_no: ClassVar[bool] = False
     id_fields: ClassVar[tuple[str, ...]] = ("question_id", "id")
-    beside: ClassVar[tuple[str, ...]] = ()  # shown after the headline metrics, without intervals
     result_names: ClassVar[tuple[str, ...]] = ()  # all that `result_files` can give
 
     def __post_init__(self) -> None:
@@ -96,6 +111,10 @@ class Suite(ABC):
         """The one number that tuning raises."""
 
     @abstractmethod
+    def hallucinations(self, totals: Totals) -> list[Numbers]:
+        """The counts that tuning may not raise, one for each group of questions."""
+
+    @abstractmethod
     def flips(self, question: Question, before: str, after: str) -> dict[str, bool]:
         """Whether the change from one answer to another is a flip of each kind."""
 
@@ -103,6 +122,19 @@ class Suite(ABC):
     def notes(self) -> list[str]:
         """What a reader must know before comparing the scores with published ones."""
         return []
+
+    def warnings(self, answers: Sequence[str]) -> list[str]:
+        """What about these answers makes their scores misleading."""
+        same = len(answers) > 1 and len(set(map(self.gist, answers))) == 1
+        return [*unfinished_notes(answers), *(["Warning: every answer is the same."] if same else [])]
+
+    def gist(self, answer: str) -> object:
+        """What is the same in two answers that say the same."""
+        return answer
+
+    def cut_short(self, baseline: Sequence[Replies], scores: Totals) -> tuple[int, list[Replies]] | None:
+        """The control for a method with these scores, if it may have won them only by saying less."""
+        return None
 
     def stratum(self, question: Question) -> str:
         """Photos are resampled within their stratum."""
@@ -129,6 +161,12 @@ class Suite(ABC):
         return list(positions.values())
 
     @cached_property
+    def photo_of(self) -> list[int]:
+        """For each question, its photo's place in `by_photo`."""
+        places = {self.questions[first].image: place for place, (first, *_) in enumerate(self.by_photo)}
+        return [places[question.image] for question in self.questions]
+
+    @cached_property
     def photo_hashes(self) -> dict[str, str]:
         """By each photo's name, the SHA-256 of its bytes, or nothing if it was not given."""
         firsts = (self.questions[first] for first, *_ in self.by_photo)
@@ -146,25 +184,26 @@ class Suite(ABC):
             kept += photo if seen[stratum] <= count else []
         return self.subset(self.questions[i] for i in sorted(kept))
 
-    def counts(self, answers: Sequence[str]) -> tuple[list[str], np.ndarray]:
-        """The counts' names, and their values as [photos, names]."""
+    def totals(self, answers: Sequence[str]) -> Scorer:
         answered = list(zip(self.questions, answers, strict=True))
         rows = [self.count([answered[position] for position in photo]) for photo in self.by_photo]
         names = sorted(set[str]().union(*rows))
-        return names, np.array([[row[name] for name in names] for row in rows], dtype=float)
-
-    def weighted(self, counts: tuple[list[str], np.ndarray], weights: np.ndarray) -> dict[str, Numbers]:
-        """The metrics when each photo counts `weights[..., photo]` times."""
-        names, values = counts
-        totals = defaultdict(
+        values = np.array([[row[name] for name in names] for row in rows], dtype=float)
+        return lambda weights: defaultdict(
             lambda: np.zeros(weights.shape[:-1]), zip(names, (weights @ values).T, strict=True)
         )
-        return self.metrics(totals)
 
-    def score(self, answers: Sequence[str]) -> dict[str, float]:
+    def scorer(self, answers: Sequence[str], margins: Sequence[float] | None = None) -> Scorer:
+        totals = self.totals(answers)
+        return lambda weights: self.metrics(totals(weights))
+
+    def whole(self, scorer: Scorer) -> dict[str, float]:
+        """Its metrics with each photo counted once."""
+        return {name: float(value) for name, value in scorer(np.ones(len(self.by_photo))).items()}
+
+    def score(self, answers: Sequence[str], margins: Sequence[float] | None = None) -> dict[str, float]:
         """Score answers that are in the order of the questions."""
-        scores = self.weighted(self.counts(answers), np.ones(len(self.by_photo)))
-        return {name: float(value) for name, value in scores.items()}
+        return self.whole(self.scorer(answers, margins))
 
     def digest(self) -> str:
         """SHA-256 of the questions, labels and photos' bytes; where the files lie does not enter."""

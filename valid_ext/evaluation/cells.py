@@ -27,6 +27,7 @@ class Answer(NamedTuple):
     question: Question
     text: str
     seconds: float
+    margin: float | None = None
 
 
 class Cell:
@@ -58,7 +59,7 @@ class Cell:
                     "run the same command again to resume"
                 )
             lines = [(question, stored.pop(key)) for question, key in subjects]
-            answers = [Answer(q, line.get("verbatim") or line["text"], line["seconds"]) for q, line in lines]
+            answers = [answer_in(line, question) for question, line in lines]
             if stored:  # answers to what the suite no longer asks
                 write_whole(self._superseded, json_lines((self._read([self._superseded]) | stored).values()))
             self.replace(answers)
@@ -90,7 +91,8 @@ class Cell:
         return set(self._read(self.files()))
 
     def _line(self, answer: Answer) -> Line:
-        return subject_fields(self.suite, answer.question) | {"text": answer.text, "seconds": answer.seconds}
+        line = subject_fields(self.suite, answer.question) | {"text": answer.text, "seconds": answer.seconds}
+        return line if answer.margin is None else line | {"margin": answer.margin}
 
     def _handed_in(self, answer: Answer) -> Line:
         text = self.suite.hand_in(answer.text)
@@ -113,6 +115,10 @@ class Cell:
             for line in whole_lines(path):
                 found.setdefault(_subject_of(line), line)
         return found
+
+
+def answer_in(line: Line, question: Question) -> Answer:
+    return Answer(question, line.get("verbatim") or line["text"], line["seconds"], line.get("margin"))
 
 
 def subject_fields(suite: Suite, question: Question) -> Line:

@@ -1,18 +1,22 @@
 """CHAIR: how often a caption names an object that is not in the photo."""
 
+import re
+from bisect import bisect_left
 from collections import Counter, defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from valid_ext.errors import InputError
-from valid_ext.evaluation.benchmark import Answered, Numbers, Question, Suite, Totals, percent, ratio
+from valid_ext.evaluation.benchmark import Answered, Numbers, Question, Replies, Suite, Totals, percent, ratio
 from valid_ext.evaluation.mentions import Vocabulary
 from valid_ext.evaluation.reasoning import final_answer
 from valid_ext.evaluation.records import Parsed, Record, each, read_json
 
 PROMPT = "Describe this image."
+_RUN = 4  # repetition is counted in sequences of this many words
 
 
 @dataclass(frozen=True)
@@ -23,11 +27,10 @@ class Chair(Suite):
     has_references: bool
 
     id_fields = ("image_id", "question_id")
-    beside = ("length",)
 
     @property
     def headline(self) -> tuple[str, ...]:
-        return ("chair_s", "chair_i", "recall")
+        return ("chair_s", "chair_i", "invented", "recall", "length", "repetition")
 
     @property
     def notes(self) -> list[str]:
@@ -41,11 +44,16 @@ class Chair(Suite):
         assert isinstance(question.label, frozenset)
         mentions = self.vocabulary.mentions(caption)
         false_mentions = sum(mention not in question.label for mention in mentions)
+        words = re.findall(r"\w+", caption.lower())
+        runs = [tuple(words[i : i + _RUN]) for i in range(len(words) - _RUN + 1)]
         return Counter(
             captions=1,
             false_captions=false_mentions > 0,
             mentions=len(mentions),
             false_mentions=false_mentions,
+            invented=len(set(mentions) - question.label),
+            runs=len(runs),
+            repeated_runs=len(runs) - len(set(runs)),
             objects=len(question.label),
             found=len(question.label.intersection(mentions)),
             words=len(caption.split()),
@@ -55,10 +63,31 @@ class Chair(Suite):
         return {
             "chair_s": percent(totals["false_captions"], totals["captions"]),
             "chair_i": percent(totals["false_mentions"], totals["mentions"]),
+            "invented": ratio(totals["invented"], totals["captions"]),
             "recall": percent(totals["found"], totals["objects"]),
             "length": ratio(totals["words"], totals["captions"]),
+            "repetition": percent(totals["repeated_runs"], totals["runs"]),
             "questions": totals["captions"],
         }
+
+    def cut_short(self, baseline: Sequence[Replies], scores: Totals) -> tuple[int, list[Replies]] | None:
+        """The fewest words of each baseline caption that reach the method's recall, and those captions."""
+        seeds = [[(final_answer(text) or "").split() for text in replies.texts] for replies in baseline]
+
+        def cut(limit: int) -> list[Replies]:
+            return [Replies([" ".join(words[:limit]) for words in seed]) for seed in seeds]
+
+        def recall(limit: int) -> float:
+            return round(fmean(self.score(replies.texts)["recall"] for replies in cut(limit)), 9)
+
+        longest, wanted = max(len(words) for seed in seeds for words in seed), round(scores["recall"], 9)
+        if recall(longest) <= wanted:
+            return None
+        limit = bisect_left(range(longest), wanted, key=recall)
+        return limit, cut(limit)
+
+    def hallucinations(self, totals: Totals) -> list[Numbers]:
+        return [totals["invented"]]
 
     def merit(self, scores: Totals) -> Numbers:
         """The harmonic mean of precision and recall, since saying nothing invents nothing."""

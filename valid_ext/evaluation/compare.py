@@ -1,91 +1,109 @@
 """Methods against a baseline on the same questions: scores, flips and paired intervals."""
 
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
 from statistics import fmean
 from typing import Any
 
 import numpy as np
 
-from valid_ext.evaluation.benchmark import Suite
+from valid_ext.evaluation.benchmark import Numbers, Replies, Scorer, Suite
 
 RESAMPLES = 9999
-_WEIGHTS_PER_BATCH = 1 << 22  # resamples x photos held at once
+_WEIGHTS_PER_BATCH = 1 << 21  # resamples x questions held at once
 
-Seeds = Sequence[Sequence[str]]  # for each seed, the answers in question order
+Seeds = Sequence[Replies]  # for each seed
+Row = dict[str, Any]
 
 
-def compare(suite: Suite, answers: Mapping[str, Seeds], baseline: str) -> list[dict[str, Any]]:
+def compare(suite: Suite, answers: Mapping[str, Seeds], baseline: str) -> list[Row]:
     """A JSON-able row for each method. Scores and flips are means over seeds.
 
     `differences[metric]` has the `value` of method minus baseline and its 95% `interval`, which is None
-    for a single photo. The baseline's own `flips` and `differences` are empty.
+    for a single photo. The baseline's own `flips` and `differences` are empty. Captions of a lower recall
+    than the baseline's also have `cut_short`: the `scores` of the baseline's, cut after so many `words` as
+    give that recall, and the method's `differences` from those.
     """
-    scores = {method: _mean([suite.score(seed) for seed in seeds]) for method, seeds in answers.items()}
-    rows = []
+    scorers = {method: _mean_scorer(suite, seeds) for method, seeds in answers.items()}
+    rows: list[Row] = []
+    pairs: list[tuple[Row, Scorer, Scorer]] = []  # where each set of differences goes, and its two sides
     for method, seeds in answers.items():
-        flips, differences = {}, {}
-        if method != baseline:
-            flips = _flips(suite, answers[baseline], seeds)
-            differences = {
-                name: {"value": scores[method][name] - scores[baseline][name], "interval": interval}
-                for name, interval in zip(
-                    suite.headline, _intervals(suite, answers[baseline], seeds), strict=True
-                )
+        row: Row = {"method": method, "baseline": baseline, "seeds": len(seeds)}
+        row |= {"scores": suite.whole(scorers[method]), "flips": {}, "differences": {}}
+        rows.append(row)
+        if method == baseline:
+            continue
+        row["flips"] = _flips(suite, answers[baseline], seeds)
+        pairs.append((row, scorers[baseline], scorers[method]))
+        if found := suite.cut_short(answers[baseline], row["scores"]):
+            control = _mean_scorer(suite, found[1])
+            row["cut_short"] = {"words": found[0], "scores": suite.whole(control)}
+            pairs.append((row["cut_short"], control, scorers[method]))
+    resampled = _resample(suite, {scorer for _, *sides in pairs for scorer in sides})
+    for holder, before, after in pairs:
+        old, new = suite.whole(before), suite.whole(after)
+        holder["differences"] = {
+            name: {
+                "value": new[name] - old[name],
+                "interval": _interval(resampled[after][name] - resampled[before][name])
+                if resampled
+                else None,
             }
-        row = {"method": method, "baseline": baseline, "seeds": len(seeds), "scores": scores[method]}
-        rows.append(row | {"flips": flips, "differences": differences})
+            for name in suite.headline
+            if name in old and name in new
+        }
     return rows
 
 
-def _mean(rows: Sequence[Mapping[str, float]]) -> dict[str, float]:
-    return {name: fmean(row[name] for row in rows) for name in rows[0]}
+def paired(before: Seeds, after: Seeds) -> Iterable[tuple[Replies, Replies]]:
+    """A greedy baseline has one list of answers, which meets each seed of a sampled method."""
+    return zip(before, after, strict=True) if len(before) == len(after) else product(before, after)
+
+
+def _mean_scorer(suite: Suite, seeds: Seeds) -> Scorer:
+    scorers = [suite.scorer(*replies) for replies in seeds]
+
+    def mean(weights: np.ndarray) -> dict[str, Numbers]:
+        each = [scorer(weights) for scorer in scorers]
+        shared = [name for name in each[0] if all(name in scores for scores in each)]
+        return {name: np.mean([scores[name] for scores in each], axis=0) for name in shared}
+
+    return mean
 
 
 def _flips(suite: Suite, before: Seeds, after: Seeds) -> dict[str, float]:
-    # A greedy baseline has one list of answers, which meets each seed of a sampled method.
-    pairs = zip(before, after, strict=True) if len(before) == len(after) else product(before, after)
     totals = []
-    for old, new in pairs:
+    for old, new in paired(before, after):
         total: Counter[str] = Counter()
-        for change in zip(suite.questions, old, new, strict=True):
+        for change in zip(suite.questions, old.texts, new.texts, strict=True):
             total.update(suite.flips(*change))
         totals.append(total)
-    return _mean(totals)
+    return {name: fmean(total[name] for total in totals) for name in totals[0]}
 
 
-def _intervals(suite: Suite, before: Seeds, after: Seeds) -> Sequence[list[float] | None]:
-    """Percentile bootstrap over photos, because answers about one photo are not independent."""
-    from scipy.stats import bootstrap
+def _interval(differences: np.ndarray) -> list[float]:
+    return np.percentile(differences, [2.5, 97.5]).tolist()
 
+
+def _resample(suite: Suite, scorers: set[Scorer]) -> dict[Scorer, dict[str, np.ndarray]]:
+    """The headline metrics on the same resamples of the photos, as answers about one are not independent."""
     photos = len(suite.by_photo)
     strata = defaultdict(list)
     for photo, (first, *_) in enumerate(suite.by_photo):
         strata[suite.stratum(suite.questions[first])].append(photo)
-    # A stratum's only photo is in every resample.
-    varying = [np.array(members) for members in strata.values() if len(members) > 1]
-    if not varying:
-        return [None] * len(suite.headline)
-    fixed = np.ones(photos)
-    fixed[np.concatenate(varying)] = 0
-    sides = [[suite.counts(seed) for seed in seeds] for seeds in (before, after)]
-
-    def difference(*drawn: np.ndarray, axis: int) -> np.ndarray:
-        chosen = np.concatenate(drawn, axis=axis)  # [resamples, photos] or [photos]
-        weights = fixed + np.apply_along_axis(np.bincount, axis, chosen, minlength=photos)
-        scores = [[suite.weighted(counts, weights) for counts in side] for side in sides]
-        old, new = (np.mean([[s[name] for name in suite.headline] for s in side], axis=0) for side in scores)
-        return new - old
-
-    low, high = bootstrap(
-        varying,
-        difference,
-        n_resamples=RESAMPLES,
-        batch=max(1, _WEIGHTS_PER_BATCH // photos),
-        vectorized=True,
-        axis=-1,
-        method="percentile",
-        rng=np.random.default_rng(0),
-    ).confidence_interval
-    return np.stack([low, high], axis=-1).tolist()
+    if not scorers or len(strata) == photos:  # A stratum's only photo is in every resample.
+        return {}
+    random, size = np.random.default_rng(0), max(1, _WEIGHTS_PER_BATCH // len(suite.questions))
+    found: dict[Scorer, dict[str, list[np.ndarray]]] = {scorer: defaultdict(list) for scorer in scorers}
+    for done in range(0, RESAMPLES, size):
+        count = min(size, RESAMPLES - done)
+        drawn = np.hstack([random.choice(members, (count, len(members))) for members in strata.values()])
+        weights = np.apply_along_axis(np.bincount, 1, drawn, minlength=photos).astype(float)
+        for scorer, parts in found.items():
+            for name, values in scorer(weights).items():
+                parts[name] += [values] if name in suite.headline else []
+    return {
+        scorer: {name: np.concatenate(values) for name, values in parts.items() if values}
+        for scorer, parts in found.items()
+    }

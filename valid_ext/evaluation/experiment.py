@@ -2,7 +2,7 @@
 
 import datetime
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -14,15 +14,15 @@ from valid_ext.decoding.methods import MaskOnly, Method
 from valid_ext.decoding.settings import describe
 from valid_ext.errors import InputError
 from valid_ext.evaluation import results
-from valid_ext.evaluation.asking import SUFFIX, Asker
-from valid_ext.evaluation.benchmark import Question, Suite
+from valid_ext.evaluation.asking import SUFFIX, Asker, Progress
+from valid_ext.evaluation.benchmark import Question, Replies, Suite
 from valid_ext.evaluation.cells import Answer
+from valid_ext.evaluation.comparison import Comparison
 from valid_ext.evaluation.migration import migrate
 from valid_ext.evaluation.preflight import check_items
 from valid_ext.evaluation.processes import place
 from valid_ext.evaluation.runs import Run
 
-Progress = Callable[[Sequence[Sequence[Question]], str], Iterable[Sequence[Question]]]
 _PLAIN = MaskOnly(0.0)
 
 
@@ -107,15 +107,17 @@ class Experiment:
         start = time.perf_counter()
         try:
             if arm.yes_bias:
-                texts = list(map(repr, self.asker.margins(self.asker.streams(arm.method, batch).logits())))
+                logits = self.asker.streams(arm.method, batch).logits()
+                replies = Replies(list(map(repr, self.asker.margins(logits, logits) or ())))
             else:
-                texts = self.asker.answers(arm.method, batch, seed, arm.sample)
+                replies = self.asker.answers(arm.method, batch, seed, arm.sample)
         except InputError as error:
             raise InputError(f"in the batch from {batch[0].origin} to {batch[-1].origin}: {error}") from None
         seconds = (time.perf_counter() - start) / len(batch)
-        return [Answer(question, text, seconds) for question, text in zip(batch, texts, strict=True)]
+        margins: Sequence[float | None] = replies.margins or [None] * len(batch)
+        return [Answer(q, text, seconds, m) for q, text, m in zip(batch, replies.texts, margins, strict=True)]
 
-    def report(self) -> list[results.Table]:
+    def report(self) -> list[Comparison]:
         conditions = {
             "versions": {name: version(name) for name in ("valid-ext", "torch", "transformers")},
             "device": str(self.asker.chat.model.device),

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from valid_ext.errors import InputError
 from valid_ext.evaluation import hub
-from valid_ext.evaluation.benchmark import Answered, Numbers, Photo, Question, Suite, Totals, percent
+from valid_ext.evaluation.benchmark import Answered, Numbers, Photo, Question, Replies, Suite, Totals, percent
 from valid_ext.evaluation.reasoning import final_answer
 from valid_ext.evaluation.records import Record, each, read_lines, refuse
 from valid_ext.evaluation.yes_no import YesNoSuite, classification
@@ -42,7 +42,7 @@ class Mme(YesNoSuite):
 
     @property
     def headline(self) -> tuple[str, ...]:
-        return tuple(part for part, tasks in self.tasks.items() if tasks)
+        return (*(part for part, tasks in self.tasks.items() if tasks), *super().headline)
 
     @property
     def notes(self) -> list[str]:
@@ -69,7 +69,7 @@ class Mme(YesNoSuite):
             for task in tasks
         }
         parts = {part: sum(scores[task] for task in tasks) for part, tasks in self.tasks.items()}
-        return scores | parts | {"accuracy": classification(totals)["accuracy"]} | super().metrics(totals)
+        return scores | parts | classification(totals) | super().metrics(totals)
 
     def result_files(self, answers: Sequence[str]) -> dict[str, str]:
         files: dict[str, str] = defaultdict(str)
@@ -99,12 +99,12 @@ def load(source: Path | str, *, lenient: bool = False) -> list[Suite]:
     return [_suite(each(lines, row), lenient)]
 
 
-def read_results(folder: Path, *, lenient: bool = False) -> tuple[Suite, list[str]]:
+def read_results(folder: Path, *, lenient: bool = False) -> tuple[Suite, Replies]:
     """The questions and responses in a folder of `<task>.txt` result files."""
     lines = [(task, line) for task, path in _by_task(folder, ".txt") for line in read_lines(path)]
     records = each(lines, lambda item: _record(*item[1], _RESULT_FIELDS, category=item[0]))
     suite = _suite([(record, None) for record in records], lenient)
-    return suite, [record.text("response", blank=True) for record in records]
+    return suite, Replies([record.text("response", blank=True) for record in records])
 
 
 def _by_task(folder: Path, suffix: str) -> list[tuple[str, Path]]:

@@ -38,18 +38,19 @@ def load(questions: Path | str, images: Path | None = None, *, lenient: bool = F
 def pool(suites: Sequence[Suite]) -> Suite:
     """Any yes/no suites as one, with each photo's questions together and answers read as they are meant.
 
+    Each suite becomes a group.
     A photo is known by its bytes, since two folders may use one name for two photos, or two names for one.
     """
     names: dict[str, str] = {}
     taken: set[str] = set()
     questions = []
-    for suite in suites:
+    for number, suite in enumerate(suites):
         for question in suite.questions:
             photo = suite.photo_hashes[question.image] or question.image
             if photo not in names:
                 names[photo] = f"{question.image} ({photo})" if question.image in taken else question.image
                 taken.add(question.image)
-            questions.append(replace(question, image=names[photo]))
+            questions.append(replace(question, image=names[photo], group=str(number)))
     questions.sort(key=lambda question: question.image)
     name = " + ".join(suite.name for suite in suites)
     return Pope(name, [replace(question, id=i) for i, question in enumerate(questions)], lenient=True)

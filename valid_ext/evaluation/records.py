@@ -1,6 +1,7 @@
 """Reading benchmark files as records that remember where they came from."""
 
 import json
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -55,6 +56,14 @@ class Record:
         if type(value) is int or (isinstance(value, float) and value.is_integer()):
             return int(value)
         raise self.error(f"`{name}` must be a whole number or text, found {value!r:.60}")
+
+    def number(self, name: str) -> float | None:
+        """None unless the field holds a finite number."""
+        try:
+            value = float(self.fields[name])
+        except (KeyError, TypeError, ValueError, OverflowError):
+            return None
+        return value if math.isfinite(value) else None
 
     def label(self, *names: str) -> bool:
         name, value = self._first(names)

@@ -2,27 +2,20 @@
 
 from collections.abc import Collection, Mapping
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any
 
-from valid_ext.evaluation.benchmark import Suite
+from valid_ext.evaluation.benchmark import Replies, Suite
 from valid_ext.evaluation.cells import Answer
-from valid_ext.evaluation.compare import compare
-from valid_ext.evaluation.reasoning import unfinished_notes
+from valid_ext.evaluation.comparison import Comparison
 from valid_ext.evaluation.runs import Run
 from valid_ext.evaluation.selection import select_bias
 
 MARGINS = "yes-margins"  # the folder from which the yes-bias control's answers are worked out
 
 
-class Table(NamedTuple):
-    suite: Suite
-    rows: list[dict[str, Any]]  # those of `compare`, with `seconds` per question and `conditions`
-    notes: list[str]
-
-
 def report(
     run: Run, named: Collection[str], asked: Collection[str], conditions: Mapping[str, Any]
-) -> list[Table]:
+) -> list[Comparison]:
     """A table for each suite, which also goes into results.json.
 
     This command `named` some methods, and `asked` some of those their questions under these `conditions`.
@@ -43,14 +36,14 @@ def report(
         run.save(
             {
                 **conditions,
-                "notes": {table.suite.name: [*table.suite.notes, *table.notes] for table in tables},
-                "results": {table.suite.name: table.rows for table in tables},
+                "notes": {suite.name: table.notes for suite, table in zip(run.suites, tables, strict=True)},
+                "results": {suite.name: table.rows for suite, table in zip(run.suites, tables, strict=True)},
             }
         )
     return tables
 
 
-def _table(run: Run, suite: Suite, methods: Mapping[str, Any], named: Collection[str]) -> Table:
+def _table(run: Run, suite: Suite, methods: Mapping[str, Any], named: Collection[str]) -> Comparison:
     answers, notes = {}, []
     for name, method in methods.items():
         cells = run.cells(MARGINS if method["yes_bias"] else name, suite).values()
@@ -61,24 +54,25 @@ def _table(run: Run, suite: Suite, methods: Mapping[str, Any], named: Collection
         if method["yes_bias"]:
             answers[name] = [_biased(run, name, suite, answers[name][0])]
     replies = [answer.text for seeds in answers.values() for seed in seeds for answer in seed]
-    notes += unfinished_notes(replies)
     if any(suite.hand_in(reply) != reply for reply in replies):
         notes.append("Each reply is reduced to Yes or No, as the benchmark asks.")
     if 0 < len(sampled := [name for name in answers if methods[name]["sample"]]) < len(answers):
         notes.append(f"Sampled, where the others are greedy: {', '.join(sampled)}.")
-    texts = {
-        name: [[suite.hand_in(a.text) for a in seed] for seed in seeds] for name, seeds in answers.items()
+    handed_in = {
+        name: [Replies.of([suite.hand_in(a.text) for a in seed], [a.margin for a in seed]) for seed in seeds]
+        for name, seeds in answers.items()
     }
-    rows = compare(suite, texts, "plain" if "plain" in texts else next(iter(texts)))
-    for row in rows:
+    found = Comparison.of(suite, handed_in, "plain" if "plain" in answers else next(iter(answers)), notes)
+    for row in found.rows:
         row["seconds"] = fmean(answer.seconds for seed in answers[row["method"]] for answer in seed)
-    return Table(suite, rows, notes)
+    return found
 
 
 def _biased(run: Run, name: str, suite: Suite, margins: list[Answer]) -> list[Answer]:
     """Worked out anew each time, since the bias depends on all the questions and their labels."""
-    _, texts = select_bias(suite, [float(margin.text) for margin in margins])
-    answers = [margin._replace(text=text) for margin, text in zip(margins, texts, strict=True)]
+    _, replies = select_bias(suite, [float(margin.text) for margin in margins])
+    pairs = zip(margins, replies.texts, strict=True)
+    answers = [margin._replace(text=text, margin=float(margin.text)) for margin, text in pairs]
     [cell] = run.cells(name, suite).values()
     cell.replace(answers)
     return answers

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from valid_ext.evaluation.benchmark import Suite
+from valid_ext.evaluation.benchmark import Replies, Suite
 
 FOLDS = 5
 BIASES = sorted(np.arange(-32, 33) / 8, key=abs)
@@ -14,28 +14,34 @@ BIASES = sorted(np.arange(-32, 33) / 8, key=abs)
 
 class Selection(NamedTuple):
     best: int  # on all the photos
-    held_out: list[str]  # each question's answer under the candidate that did best without its photo
+    held_out: Replies  # each question's answer under the candidate that did best without its photo
 
 
-def select(suite: Suite, candidates: Sequence[Sequence[str]]) -> Selection:
-    """Cross-validate by photo. A candidate is its answers in question order; the earlier wins a tie."""
+def select(suite: Suite, candidates: Sequence[Replies], safe: int | None = None) -> Selection:
+    """Cross-validate by photo. The earlier candidate wins a tie.
+
+    None wins that hallucinates more than the candidate at `safe`, in any group of the questions.
+    """
     names = [suite.questions[first].image.encode(errors="replace") for first, *_ in suite.by_photo]
     folds = np.argsort(np.argsort([hashlib.sha256(name).hexdigest() for name in names])) % FOLDS
     weights = np.array([folds != fold for fold in range(FOLDS + 1)], dtype=float)  # the last leaves none out
-    merits = {
-        answers: suite.merit(suite.weighted(suite.counts(answers), weights))
-        for answers in set(map(tuple, candidates))
-    }
-    winners = np.argmax([merits[tuple(answers)] for answers in candidates], axis=0)
-    winner_of = {i: winners[fold] for fold, photo in zip(folds, suite.by_photo, strict=True) for i in photo}
-    return Selection(int(winners[-1]), [candidates[winner_of[i]][i] for i in range(len(suite.questions))])
+    distinct = {texts: suite.totals(texts)(weights) for texts in {tuple(each.texts) for each in candidates}}
+    totals = [distinct[tuple(each.texts)] for each in candidates]
+    merits = np.array([suite.merit(suite.metrics(each)) for each in totals])
+    if safe is not None:
+        harms = np.array([suite.hallucinations(each) for each in totals])  # [candidates, groups, folds]
+        merits[(harms > harms[safe]).any(1)] = -np.inf
+    winners = merits.argmax(0)
+    chosen = [candidates[winners[folds[photo]]] for photo in suite.photo_of]
+    margins = [each.margins[i] if each.margins else None for i, each in enumerate(chosen)]
+    return Selection(int(winners[-1]), Replies.of([each.texts[i] for i, each in enumerate(chosen)], margins))
 
 
-def biased(margins: Sequence[float], bias: float) -> list[str]:
-    """Plain decoding's first answers with `bias` added to yes's lead over no, in nats."""
-    return ["Yes" if margin + bias > 0 else "No" for margin in margins]
+def biased(margins: Sequence[float], bias: float) -> Replies:
+    """Plain decoding's first answers with `bias` added to yes's lead over no, in nats. It moves no rank."""
+    return Replies(["Yes" if margin + bias > 0 else "No" for margin in margins], margins)
 
 
-def select_bias(suite: Suite, margins: Sequence[float]) -> tuple[float, list[str]]:
+def select_bias(suite: Suite, margins: Sequence[float]) -> tuple[float, Replies]:
     best, held_out = select(suite, [biased(margins, bias) for bias in BIASES])
     return float(BIASES[best]), held_out

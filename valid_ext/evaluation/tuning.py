@@ -4,16 +4,21 @@ import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 
-from valid_ext.decoding.methods import Method, VaLiD
+from valid_ext.decoding.methods import MaskOnly, Method, VaLiD
 from valid_ext.decoding.references import Tap
+from valid_ext.decoding.settings import FORMAT, describe
 from valid_ext.decoding.towers import Layout
-from valid_ext.evaluation.asking import Asker
-from valid_ext.evaluation.benchmark import Question
+from valid_ext.evaluation.asking import Asker, Progress
+from valid_ext.evaluation.benchmark import Question, Replies, Suite
+from valid_ext.evaluation.comparison import Comparison
+from valid_ext.evaluation.selection import select, select_bias
 
 BETAS = (0.2, 0.1, 0.5)
+_PLAIN = MaskOnly(0.0)
 
 
 @dataclass(frozen=True)
@@ -39,12 +44,14 @@ def paper(layout: Layout) -> VaLiD:
 
 
 def candidates(layout: Layout, bucket_count: int, full: bool) -> list[VaLiD]:
-    """The defaults first, so that they win ties. Without `full`, only the layers vary."""
+    """The defaults first, so that they win ties. Without `full`, only the layers and their alignment vary."""
     default = VaLiD().resolve(layout)
     found = [default, paper(layout)]
-    for layers in dict.fromkeys([tuple(default.layers or ()), *reversed(buckets(layout, bucket_count))]):
+    middle = tuple(sorted({max(1, layout.depth * sixths // 6) for sixths in (2, 3, 4)}))
+    for layers in dict.fromkeys([tuple(default.layers or ()), middle, *buckets(layout, bucket_count)[::-1]]):
+        # Aligned layers have an effect only in logit space.
+        found += [replace(default, layers=layers), VaLiD(layers, 5, 1.5, 0.1, "logit", align=True)]
         if not full:
-            found.append(replace(default, layers=layers))
             continue
         ks = sorted({1, (len(layers) + 1) // 2, len(layers)}, reverse=True)
         grid = itertools.product((True, False), ("logit", "prob"), ks, (1.0, 0.5, 2.0), BETAS)
@@ -54,8 +61,8 @@ def candidates(layout: Layout, bucket_count: int, full: bool) -> list[VaLiD]:
 
 def first_answers(
     asker: Asker, methods: Sequence[VaLiD], batches: Iterable[Sequence[Question]]
-) -> tuple[list[list[str]], list[str], list[float]]:
-    """Each method's greedy first token for each question, then plain decoding's and its lead of yes over no.
+) -> tuple[list[Replies], Replies]:
+    """Each method's greedy first token and margin for each question, and then plain decoding's.
 
     Every tap runs once, and only on questions that are contested. A batch's logits are searched and dropped.
     """
@@ -64,14 +71,60 @@ def first_answers(
     text: Callable[[int], str] = functools.cache(
         lambda token: asker.chat.processor.tokenizer.decode(token).strip()
     )
-    tokens, margins = [], []
+    texts: list[list[str]] = [[] for _ in range(len(methods) + 1)]
+    margins: list[list[float]] = [[] for _ in texts]
     for batch in batches:
         streams = asker.streams(Taps(taps), batch)
         logits = streams.logits()
         layer_logits = streams.glance(torch.ops.valid.contested(logits, beta))
         stack = functools.cache(lambda own, kept=layer_logits: kept[:, [taps.index(tap) for tap in own]])
-        chosen = [method.contrast(logits, stack(method.references()), 0).argmax(-1) for method in methods]
-        tokens.append(torch.stack([*chosen, logits.argmax(-1)]).cpu())
-        margins += asker.margins(logits)
-    *answers, plain = ([text(token) for token in row] for row in torch.cat(tokens, 1).tolist())
-    return answers, plain, margins
+        results = (method.contrast(logits, stack(method.references()), 0) for method in methods)
+        for i, result in enumerate(itertools.chain(results, [logits])):
+            texts[i] += map(text, result.argmax(-1).tolist())
+            margins[i] += asker.margins(logits, result) or ()
+    *answers, plain = map(Replies, texts, margins)
+    return answers, plain
+
+
+class Tuned(NamedTuple):
+    method: Method  # the best on all the photos, or plain decoding if no candidate is as good and as safe
+    tried: int
+    comparison: Comparison  # its last row is the search's, cross-validated
+    beats_greedy: bool
+
+    def record(self, model: dict[str, Any], suites: Sequence[Suite]) -> dict[str, Any]:
+        """What the settings file holds."""
+        data: dict[str, str] = {}
+        for number, suite in enumerate(suites, 1):
+            data[f"{suite.name} ({number})" if suite.name in data else suite.name] = suite.digest()
+        found = {"method": describe(self.method), "beats_greedy": self.beats_greedy, "model": model}
+        return {**FORMAT, **found, "held_out": self.comparison.rows, "data": data}
+
+
+def tune(asker: Asker, suite: Suite, bucket_count: int, progress: Progress) -> Tuned:
+    """Never chooses a candidate with more false yeses or invented objects than plain decoding has."""
+    layout, batches = asker.chat.layout, asker.batches(suite.questions)
+    methods, controls = candidates(layout, bucket_count, full=suite.yes_no), {}
+    if suite.yes_no:
+        answers, plain = first_answers(asker, methods, progress(batches, "every layer"))
+        controls["yes-bias"] = select_bias(suite, plain.margins or ())[1]
+    else:
+        plain, *answers = (
+            Replies(
+                [t for b in progress(batches, f"{i} of {len(methods)}") for t in asker.answers(m, b).texts]
+            )
+            for i, m in enumerate([_PLAIN, *methods])
+        )
+    best, held_out = select(suite, [*answers, plain], safe=len(answers))
+    table = {"greedy": plain, **controls, "paper": answers[methods.index(paper(layout))]}
+    table |= {"default": answers[0], "tuned": held_out}
+    comparison = Comparison.of(suite, {name: [replies] for name, replies in table.items()}, "greedy")
+    return Tuned([*methods, _PLAIN][best], len(methods), comparison, _beats_greedy(comparison.rows[-1]))
+
+
+def _beats_greedy(row: dict[str, Any]) -> bool:
+    """Captions that say less must beat greedy ones cut to their recall."""
+    found = row.get("cut_short", row)["differences"]
+    if "invented" in found:
+        return bool(found["invented"]["interval"][1] < 0)
+    return bool(found["accuracy"]["interval"][0] > 0 and found["false_yeses"]["value"] <= 0)

@@ -3,10 +3,12 @@
 import re
 from abc import abstractmethod
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
-from valid_ext.evaluation.benchmark import Answered, Numbers, Question, Suite, Totals, percent
+from valid_ext.evaluation.benchmark import Answered, Numbers, Question, Scorer, Suite, Totals, percent
+from valid_ext.evaluation.margins import auroc
 from valid_ext.evaluation.reasoning import final_answer
 
 _FIRST_SENTENCE = re.compile(r"[^\W_][^.!?]*")
@@ -46,7 +48,6 @@ class YesNoSuite(Suite):
     lenient: bool = False
 
     yes_no = True
-    beside = ("yes_ratio", "unreadable", "misread")
 
     @staticmethod
     @abstractmethod
@@ -58,9 +59,12 @@ class YesNoSuite(Suite):
             return meaning(answer)
         return None if (final := final_answer(answer)) is None else self.official(final)
 
+    def gist(self, answer: str) -> object:
+        return self.read(answer)
+
     @property
     def headline(self) -> tuple[str, ...]:
-        return ("accuracy", "f1")
+        return ("accuracy", "f1", "false_yeses", "misses", "auroc")
 
     @property
     def notes(self) -> list[str]:
@@ -81,11 +85,23 @@ class YesNoSuite(Suite):
 
     def metrics(self, totals: Totals) -> dict[str, Numbers]:
         return {
+            "false_yeses": _false_yeses(totals, ""),
+            "misses": totals["/is True"] - totals["/right True"],
             "yes_ratio": percent(totals["/said True"], totals["/asked"]),
             "unreadable": totals["unreadable"],
             "misread": totals["misread"],
             "questions": totals["/asked"],
         }
+
+    def scorer(self, answers: Sequence[str], margins: Sequence[float] | None = None) -> Scorer:
+        counted, labels = super().scorer(answers), [bool(question.label) for question in self.questions]
+        if margins is None or len(set(labels)) < 2:
+            return counted
+        ranked = auroc(margins, labels, self.photo_of)
+        return lambda weights: {**counted(weights), "auroc": ranked(weights)}
+
+    def hallucinations(self, totals: Totals) -> list[Numbers]:
+        return [_false_yeses(totals, group) for group in sorted({q.group for q in self.questions})]
 
     def merit(self, scores: Totals) -> Numbers:
         return scores["accuracy"]
@@ -98,6 +114,10 @@ class YesNoSuite(Suite):
             "to_yes": old != new and new is True,
             "to_no": old != new and new is False,
         }
+
+
+def _false_yeses(totals: Totals, group: str) -> Numbers:
+    return totals[f"{group}/said True"] - totals[f"{group}/right True"]
 
 
 def classification(totals: Totals, *groups: str, positive: bool = True) -> dict[str, Numbers]:
