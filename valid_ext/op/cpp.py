@@ -21,14 +21,14 @@ if _wanted not in KERNELS:
 kernel = KERNELS[_wanted]
 
 _CODES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
-_LAYOUT, _RULE, _PER_ROW, _ADDRESSES = map(struct.Struct, ("8q", "q3d2q", "10q", "9q"))
+_SETTINGS, _PER_ROW, _ADDRESSES = map(struct.Struct, ("9q3d2q", "10q", "9q"))
 _NO_ROWS = bytes(_PER_ROW.size)
 
 
 @functools.lru_cache(maxsize=1024)
-def _packed_layout(layout: Layout) -> bytes:
+def _packed(layout: Layout, settings: tuple[float, ...]) -> bytes:
     dtypes = _CODES[layout.dtype], _CODES[layout.layer_dtype]
-    return _LAYOUT.pack(layout.rows, layout.vocab, layout.layers, *dtypes, *layout.strides)
+    return _SETTINGS.pack(layout.rows, layout.vocab, layout.layers, *dtypes, *layout.strides, *settings)
 
 
 def _packed_rows(per_row: PerRow) -> bytes:
@@ -39,11 +39,17 @@ def _packed_rows(per_row: PerRow) -> bytes:
 
 
 def run(layout: Layout, logits: Tensor, layer_logits: Tensor | None, rule: Rule, out: Outputs) -> None:
-    k, alpha, beta, temperature, logit_space, renormalize, per_row = rule
-    addresses = [0 if tensor is None else tensor.data_ptr() for tensor in (layer_logits, *out)]
-    kernel(
-        _packed_layout(layout)
-        + _RULE.pack(k, alpha, beta, temperature, logit_space, renormalize)
-        + (_NO_ROWS if per_row is None else _packed_rows(per_row))
-        + _ADDRESSES.pack(torch.get_num_threads(), logits.data_ptr(), *addresses)
+    result, entropy, weight, token, log_prob, contested = out
+    addresses = _ADDRESSES.pack(  # written out, as a loop would add a twentieth to a small call
+        torch.get_num_threads(),
+        logits.data_ptr(),
+        0 if layer_logits is None else layer_logits.data_ptr(),
+        0 if result is None else result.data_ptr(),
+        0 if entropy is None else entropy.data_ptr(),
+        0 if weight is None else weight.data_ptr(),
+        0 if token is None else token.data_ptr(),
+        0 if log_prob is None else log_prob.data_ptr(),
+        0 if contested is None else contested.data_ptr(),
     )
+    per_row = rule.per_row
+    kernel(_packed(layout, rule[:-1]) + (_NO_ROWS if per_row is None else _packed_rows(per_row)) + addresses)

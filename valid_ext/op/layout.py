@@ -83,7 +83,7 @@ def _reach(shape: Sequence[int], strides: Sequence[int]) -> int:
 
 def _check_storage(name: str, tensor: Tensor, reach: int, itemsize: int) -> None:
     """The kernels take addresses, and a storage can be resized under its views, as FSDP does."""
-    if reach and tensor.untyped_storage().nbytes() < (tensor.storage_offset() + reach) * itemsize:
+    if tensor.untyped_storage().nbytes() < (tensor.storage_offset() + reach) * itemsize and reach:
         raise ValueError(f"{name} reaches past the end of its storage, which was freed or shrunk")
 
 

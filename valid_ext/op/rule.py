@@ -36,7 +36,7 @@ class Rule(NamedTuple):
     per_row: PerRow | None = None
 
     def with_rows(self, per_row: PerRow) -> "Rule":
-        return Rule._make((*self[:-1], per_row))
+        return tuple.__new__(Rule, (*self[:-1], per_row))  # a third of `_replace`'s time
 
 
 def check_rule(
