@@ -1,6 +1,6 @@
 // Shares a job's rows among threads. Compiled once per instruction set, with VALID_RUN naming the entry point.
-#if defined(__GNUC__) && !defined(__clang__)
-// GCC otherwise emits the unrolled polynomials one after another, and each waits on itself.
+#if defined(__GNUC__) && !defined(__clang__) && !defined(VALID_ISA_avx2)
+// GCC otherwise emits the unrolled polynomials one after another, and each waits on itself. AVX2 lacks the registers.
 #pragma GCC optimize("schedule-insns", "sched-pressure")
 #endif
 

@@ -25,7 +25,7 @@ namespace {
 #if defined(VALID_ISA_avx512)
 constexpr int kLanes = 16, kUnroll = 8;  // vectors in flight, as the registers allow
 #elif defined(VALID_ISA_avx2)
-constexpr int kLanes = 8, kUnroll = 4;
+constexpr int kLanes = 8, kUnroll = 8;
 #else
 constexpr int kLanes = 4, kUnroll = 4;
 #endif
