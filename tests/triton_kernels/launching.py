@@ -1,6 +1,6 @@
 """Triton's real compiler and launcher for an H100, over a driver that only records.
 
-Import it in a process of its own.
+Import it in a process of its own: the op then sends CPU tensors that way.
 """
 
 import ctypes
@@ -12,8 +12,12 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
 import triton
 from triton.backends.nvidia import driver
+
+from valid_ext import triton_kernels
+from valid_ext.op import backends
 
 STREAM = 0x5EED
 _FORMATS = {"u64": "Q", "u32": "i", "f32": "f"}
@@ -86,3 +90,4 @@ vars(_driver).update(
     get_current_device=lambda: 0, get_current_stream=lambda _: STREAM, get_device_capability=lambda _: (9, 0)
 )
 triton.runtime.driver.set_active(_driver)
+backends.chosen[torch.device("cpu")] = triton_kernels

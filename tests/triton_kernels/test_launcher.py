@@ -24,17 +24,9 @@ def _in_a_new_process(function):
     )
 
 
-def _serve_cpu_tensors():
-    from tests.triton_kernels import launching
-    from valid_ext import triton_kernels
-    from valid_ext.op import backends
-
-    backends.chosen[torch.device("cpu")] = triton_kernels
-    return launching
-
-
 def launch_every_kernel():
-    launching = _serve_cpu_tensors()
+    from tests.triton_kernels import launching
+
     logits, layers = peaked(3, 4, 5000, torch.bfloat16)
     far = logits[:1].as_strided((1, 5000), (2**33, 1))
     table, weight, cut = torch.rand(3, 4), torch.rand(3, 4), pytest.approx(math.log(0.25))
@@ -77,10 +69,10 @@ def launch_every_kernel():
 
 
 def fail_to_build_the_second_kernel():
-    launching = _serve_cpu_tensors()
     import triton
 
     import valid_ext
+    from tests.triton_kernels import launching
 
     real = triton.compile
     triton.compile = lambda source, *rest: real(source, *rest) if source.name == "moments_kernel" else 1 / 0
