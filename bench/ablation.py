@@ -10,11 +10,11 @@ from bench.decode import ALIGNED
 from bench.measure import save
 from valid_ext import VaLiD
 from valid_ext.cli.options import FILE, FOLDER
-from valid_ext.decoding.chat import Chat
 from valid_ext.evaluation import pope
 from valid_ext.evaluation.asking import Asker
 from valid_ext.evaluation.compare import compare
 from valid_ext.evaluation.tuning import first_answers
+from valid_ext.hf.pipeline import Pipeline
 
 POOL = (2, 4, 6, 8, 10, 11)
 
@@ -29,8 +29,8 @@ class EqualWeights(VaLiD):
 @click.option("--questions", type=FILE, required=True)
 def main(images: str, questions: str) -> None:
     suite = pope.pool(pope.load(questions, images))
-    asker = Asker(Chat.load("HuggingFaceTB/SmolVLM-500M-Instruct", image_splitting=False), yes_no=True)
-    aligned = ALIGNED.resolve(asker.chat.layout)
+    asker = Asker(Pipeline.load("HuggingFaceTB/SmolVLM-500M-Instruct", image_splitting=False), yes_no=True)
+    aligned = ALIGNED.resolve(asker.pipeline.architecture)
     arms = {
         "aligned layers 4, 6 and 8": [aligned],
         "not aligned": [replace(aligned, align=False)],

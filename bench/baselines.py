@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from valid_ext.decoding.lanes import Speaker
-from valid_ext.decoding.towers import find_layout
+from valid_ext.hf.batch import LanguageModelRunner
+from valid_ext.vision.architecture import find_architecture
 
 
 def eager(logits: Tensor, layer_logits: Tensor, k: int, alpha: float, beta: float, space: str) -> Tensor:
@@ -50,18 +50,18 @@ def floor(logits: Tensor, layer_logits: Tensor, out: Tensor) -> Tensor:
 @torch.no_grad()
 def one_pass_per_layer(model: Any, inputs: dict[str, Tensor], method: Any, new_tokens: int) -> Tensor:
     """Greedy VaLiD as published: each layer gets a whole forward of its own, vision encoder included."""
-    layout = find_layout(model)
-    method, blocks = method.resolve(layout), model.get_submodule(layout.tower.blocks)
-    cache_name = Speaker(model).cache_name
+    architecture = find_architecture(model)
+    method, blocks = method.resolve(architecture), model.get_submodule(architecture.tower.blocks)
+    cache_name = LanguageModelRunner(model).cache_name
     states, kept = [], {}
     for layer in (None, *method.layers):
         hooks, choice = [], {}
-        if layer is not None and layer > layout.tower.standard:
+        if layer is not None and layer > architecture.tower.standard:
             choice = {"vision_feature_layer": layer}
         elif layer is not None:
             hooks = [
                 blocks[layer - 1].register_forward_hook(lambda _, __, output: kept.update(features=output)),
-                blocks[layout.tower.standard - 1].register_forward_hook(lambda *_: kept["features"]),
+                blocks[architecture.tower.standard - 1].register_forward_hook(lambda *_: kept["features"]),
             ]
         states.append(model(**inputs, **choice, use_cache=True, logits_to_keep=1))
         for hook in hooks:

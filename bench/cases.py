@@ -65,11 +65,11 @@ def recorded_logits() -> tuple[Tensor, Tensor]:
     from PIL import Image
 
     import valid_ext
-    from valid_ext.decoding.chat import Chat
+    from valid_ext.hf.pipeline import Pipeline
 
-    chat = Chat.load("HuggingFaceTB/SmolVLM-256M-Instruct", device="cpu", image_splitting=False)
-    inputs = chat.inputs([Image.fromarray(skimage.data.astronaut())], ["Describe this image in detail."])
-    streams = valid_ext.Streams(chat.model, valid_ext.VaLiD(paper=True), policy="joint", **inputs)
+    pipeline = Pipeline.load("HuggingFaceTB/SmolVLM-256M-Instruct", device="cpu", image_splitting=False)
+    inputs = pipeline.inputs([Image.fromarray(skimage.data.astronaut())], ["Describe this image in detail."])
+    streams = valid_ext.Streams(pipeline.model, valid_ext.VaLiD(paper=True), policy="joint", **inputs)
     steps = [streams.step()]
     while len(steps) < 48:
         steps.append(streams.step(steps[-1][0].argmax(-1)))

@@ -14,11 +14,11 @@ import click
 from bench.baselines import one_pass_per_layer
 from bench.measure import peak_bytes, save, seconds
 from valid_ext import VaLiD, generate
-from valid_ext.decoding.chat import Chat
-from valid_ext.decoding.streams import POLICIES
 from valid_ext.evaluation import pope
 from valid_ext.evaluation.asking import SUFFIX, Asker
 from valid_ext.evaluation.benchmark import Question, Suite
+from valid_ext.hf.pipeline import Pipeline
+from valid_ext.hf.streams import POLICIES
 
 SIX = VaLiD(range(6, 12), paper=True)
 ALIGNED = VaLiD((4, 6, 8), alpha=1.5, beta=0.1, space="logit", align=True)
@@ -27,16 +27,16 @@ Variants = dict[str, Callable[[dict[str, Any]], Any]]
 
 
 @functools.lru_cache(maxsize=1)
-def smolvlm(size: str, dtype: str | None = None) -> Chat:
-    return Chat.load(f"HuggingFaceTB/SmolVLM-{size}-Instruct", dtype=dtype, image_splitting=False)
+def smolvlm(size: str, dtype: str | None = None) -> Pipeline:
+    return Pipeline.load(f"HuggingFaceTB/SmolVLM-{size}-Instruct", dtype=dtype, image_splitting=False)
 
 
-def variants(chat: Chat, **settings: Any) -> Variants:
+def variants(pipeline: Pipeline, **settings: Any) -> Variants:
     def ours(method: VaLiD, policy: str) -> Callable[[dict[str, Any]], Any]:
-        return lambda inputs: generate(chat.model, method, policy=policy, **inputs, **settings)
+        return lambda inputs: generate(pipeline.model, method, policy=policy, **inputs, **settings)
 
     return {
-        "plain": lambda inputs: chat.model.generate(**inputs, **settings),
+        "plain": lambda inputs: pipeline.model.generate(**inputs, **settings),
         **{policy: ours(SIX, policy) for policy in POLICIES},
         "3 aligned": ours(ALIGNED, POLICIES[0]),
     }
@@ -63,18 +63,18 @@ def photos(suite: Suite, count: int) -> list[Any]:
 def speed(suite: Suite) -> None:
     rows = []
     for dtype, count in (("bfloat16", 6), ("float32", 2)):
-        chat = smolvlm("256M", dtype)
-        runs = variants(chat, min_new_tokens=48, max_new_tokens=48)
+        pipeline = smolvlm("256M", dtype)
+        runs = variants(pipeline, min_new_tokens=48, max_new_tokens=48)
         published = {
-            COLUMNS[-1]: functools.partial(one_pass_per_layer, chat.model, method=SIX, new_tokens=48)
+            COLUMNS[-1]: functools.partial(one_pass_per_layer, pipeline.model, method=SIX, new_tokens=48)
         }
-        singles = (chat.inputs([photo], [PROMPT]) for photo in photos(suite, count))
+        singles = (pipeline.inputs([photo], [PROMPT]) for photo in photos(suite, count))
         rows.append(race(f"256M, {dtype}, 48-token captions", runs | published, singles))
         if dtype == "bfloat16":
-            rows.append(race("the same at batch 8", runs, [chat.inputs(photos(suite, 8), [PROMPT] * 8)]))
-    chat = smolvlm("500M", "bfloat16")
-    runs = variants(chat, max_new_tokens=8)
-    asked = (chat.inputs([q.open()], [f"{q.text} {SUFFIX}"]) for q in suite.questions[::15])
+            rows.append(race("the same at batch 8", runs, [pipeline.inputs(photos(suite, 8), [PROMPT] * 8)]))
+    pipeline = smolvlm("500M", "bfloat16")
+    runs = variants(pipeline, max_new_tokens=8)
+    asked = (pipeline.inputs([q.open()], [f"{q.text} {SUFFIX}"]) for q in suite.questions[::15])
     rows.append(race("500M, bfloat16, yes/no", runs, asked))
     note = (
         "The last five columns are multiples of plain `generate`'s time. "
@@ -84,18 +84,22 @@ def speed(suite: Suite) -> None:
 
 
 def memory(suite: Suite) -> None:
-    chat, rows = smolvlm("256M", "bfloat16"), []
-    text, weights = chat.model.config.text_config, chat.model.get_memory_footprint()
+    pipeline, rows = smolvlm("256M", "bfloat16"), []
+    text, weights = pipeline.model.config.text_config, pipeline.model.get_memory_footprint()
     for batch, tokens in ((1, 48), (1, 480), (8, 48)):
-        inputs = chat.inputs(photos(suite, batch), [PROMPT] * batch)
-        runs = variants(chat, min_new_tokens=tokens, max_new_tokens=tokens)
+        inputs = pipeline.inputs(photos(suite, batch), [PROMPT] * batch)
+        runs = variants(pipeline, min_new_tokens=tokens, max_new_tokens=tokens)
         if tokens == 48:
             runs[POLICIES[0]](inputs)  # maps the weights and builds the kernels
         plain, ours = (
             weights + peak_bytes(functools.partial(runs[name], inputs)) for name in ("plain", POLICIES[0])
         )
         per_token = (
-            2 * text.num_hidden_layers * text.num_key_value_heads * text.head_dim * chat.model.dtype.itemsize
+            2
+            * text.num_hidden_layers
+            * text.num_key_value_heads
+            * text.head_dim
+            * pipeline.model.dtype.itemsize
         )
         caches = 6 * batch * (inputs["input_ids"].shape[1] + tokens) * per_token
         rows.append(
@@ -122,20 +126,20 @@ def memory(suite: Suite) -> None:
     )
 
 
-def one_by_one(chat: Chat, decode: Callable[..., Any], questions: Iterable[Question]) -> list[str]:
+def one_by_one(pipeline: Pipeline, decode: Callable[..., Any], questions: Iterable[Question]) -> list[str]:
     texts = []
     for question in questions:
-        inputs = chat.inputs([question.open()], [f"{question.text} {SUFFIX}"])
+        inputs = pipeline.inputs([question.open()], [f"{question.text} {SUFFIX}"])
         tokens = decode(**inputs, max_new_tokens=8)[0, inputs["input_ids"].shape[1] :]
-        texts.append(chat.processor.decode(tokens, skip_special_tokens=True).strip())
+        texts.append(pipeline.processor.decode(tokens, skip_special_tokens=True).strip())
     return texts
 
 
 def evaluation(suite: Suite) -> None:
-    asker = Asker(chat := smolvlm("256M", "bfloat16"), yes_no=True)
+    asker = Asker(pipeline := smolvlm("256M", "bfloat16"), yes_no=True)
     plain = ours = 0.0
     for batch in asker.batches(suite.questions):
-        plain += seconds(functools.partial(one_by_one, chat, chat.model.generate, batch))
+        plain += seconds(functools.partial(one_by_one, pipeline, pipeline.model.generate, batch))
         ours += seconds(functools.partial(asker.answers, ALIGNED, batch))
     rows = [
         [name, f"{time / len(suite.questions):.3f}", f"{plain / time:.1f}"]
@@ -145,10 +149,14 @@ def evaluation(suite: Suite) -> None:
         )
     ]
 
-    asker, some = Asker(chat := smolvlm("256M", "float32"), yes_no=True), suite.first_photos(12).questions
+    asker, some = Asker(pipeline := smolvlm("256M", "float32"), yes_no=True), suite.first_photos(12).questions
     shared = [text for batch in asker.batches(some) for text in asker.answers(ALIGNED, batch).texts]
     same = sum(
-        map(str.__eq__, shared, one_by_one(chat, functools.partial(generate, chat.model, ALIGNED), some))
+        map(
+            str.__eq__,
+            shared,
+            one_by_one(pipeline, functools.partial(generate, pipeline.model, ALIGNED), some),
+        )
     )
     notes = [
         f"SmolVLM-256M in bfloat16, {len(suite.questions)} questions about {len(suite.by_photo)} photos.",

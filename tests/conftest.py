@@ -36,11 +36,11 @@ def pytest_runtest_setup(item):
 @pytest.fixture(scope="session")
 def smolvlm():
     """A real model, downloaded on first use."""
-    from valid_ext.decoding.chat import Chat
+    from valid_ext.hf.pipeline import Pipeline
 
     if os.environ.get("HF_HUB_OFFLINE") == "1":
         pytest.skip("needs the Hugging Face hub")
-    return Chat.load("HuggingFaceTB/SmolVLM-256M-Instruct", image_splitting=False)
+    return Pipeline.load("HuggingFaceTB/SmolVLM-256M-Instruct", image_splitting=False)
 
 
 @pytest.fixture(scope="session")

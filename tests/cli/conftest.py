@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.decoding import processors
+from tests.models import processors
 from valid_ext.cli import main
 from valid_ext.evaluation.asking import Asker
 
@@ -14,12 +14,12 @@ def saved_model(tmp_path_factory):
     def save(family):
         folder = tmp_path_factory.getbasetemp() / family
         if not folder.exists():
-            chat = processors.chat(family)
-            chat.model.generation_config.update(
+            pipeline = processors.pipeline(family)
+            pipeline.model.generation_config.update(
                 do_sample=True, top_k=1, repetition_penalty=5.0
             )  # to be ignored
-            chat.model.save_pretrained(folder)
-            chat.processor.save_pretrained(folder)
+            pipeline.model.save_pretrained(folder)
+            pipeline.processor.save_pretrained(folder)
         return folder
 
     return save

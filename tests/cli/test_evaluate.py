@@ -7,12 +7,12 @@ import sys
 import pytest
 
 from tests.cli.folders import rows, texts
-from tests.decoding import processors
 from tests.helpers import ROOT
+from tests.models import processors
 from valid_ext import MaskOnly, VaLiD, generate, load_settings
-from valid_ext.decoding.chat import Chat
 from valid_ext.evaluation.asking import Asker
 from valid_ext.evaluation.benchmark import Replies
+from valid_ext.hf.pipeline import Pipeline
 
 
 def test_a_comparison_with_controls(valid, data, tmp_path):
@@ -40,17 +40,17 @@ def test_a_comparison_with_controls(valid, data, tmp_path):
     assert all("auroc" in row["scores"] for row in scores.values())
     assert scores["yes-bias"]["differences"]["auroc"] == {"value": 0, "interval": [0, 0]}
 
-    chat = processors.chat("llava")
+    pipeline = processors.pipeline("llava")
     for question, (id_, text) in zip(data.records, texts(out / "valid/answers.jsonl"), strict=True):
-        inputs = chat.inputs(
+        inputs = pipeline.inputs(
             [processors.photo(int(question["image"][0]))], [question["text"] + " Answer yes or no."]
         )
-        tokens = generate(chat.model, VaLiD(alpha=4), **inputs, max_new_tokens=8)[
+        tokens = generate(pipeline.model, VaLiD(alpha=4), **inputs, max_new_tokens=8)[
             0, inputs["input_ids"].shape[1] :
         ]
         assert (id_, text) == (
             question["question_id"],
-            chat.processor.decode(tokens, skip_special_tokens=True),
+            pipeline.processor.decode(tokens, skip_special_tokens=True),
         )
 
 
@@ -246,4 +246,4 @@ def test_a_template_that_opens_the_reasoning(valid, data, saved_model, tmp_path)
     table = valid("eval", *options, "--methods=plain", "--max-new-tokens=3")
     assert "18 replies end inside their reasoning" in table
     assert rows(tmp_path / "run")["plain"]["scores"]["accuracy"] == 0
-    assert Asker(Chat.load(str(model)), yes_no=True).new_tokens == 2056
+    assert Asker(Pipeline.load(str(model)), yes_no=True).new_tokens == 2056

@@ -2,20 +2,19 @@ import pytest
 import torch
 import transformers
 
-from tests.decoding import processors, tiny
 from tests.helpers import run_python
+from tests.models import processors, tiny
 from valid_ext import VaLiD, generate
-from valid_ext.cli.options import METHODS
-from valid_ext.decoding.chat import Chat
+from valid_ext.hf.pipeline import Pipeline
 
 PROMPT = "Describe this image."
 
 
 def expected(decode):
-    chat = processors.chat("llava")
-    inputs = chat.inputs([processors.photo(1)], [PROMPT])
-    return chat.processor.decode(
-        decode(chat.model, inputs)[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True
+    pipeline = processors.pipeline("llava")
+    inputs = pipeline.inputs([processors.photo(1)], [PROMPT])
+    return pipeline.processor.decode(
+        decode(pipeline.model, inputs)[0, inputs["input_ids"].shape[1] :], skip_special_tokens=True
     )
 
 
@@ -32,7 +31,7 @@ def test_it_prints_the_python_apis_answer_whatever_the_checkpoints_settings(vali
     assert table.split()[:2] == ["plain", "valid"]
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", ["plain", "valid", "vcd", "m3id", "ritual", "vcd+valid"])
 def test_every_method_samples_by_its_seed(valid, data, method):
     command = [
         "generate",
@@ -90,9 +89,9 @@ def test_bad_files(valid, data, tmp_path, saved_model):
     )
 
     pickled = tmp_path / "pickled"
-    chat = processors.chat("llava")
-    chat.processor.save_pretrained(pickled)
-    chat.model.config.save_pretrained(pickled)
+    pipeline = processors.pipeline("llava")
+    pipeline.processor.save_pretrained(pickled)
+    pipeline.model.config.save_pretrained(pickled)
     torch.save(tiny.model("llava").state_dict(), pickled / "pytorch_model.bin")
     assert "safetensors" in valid("generate", data.photo, PROMPT, "--model", pickled, fails=True)
 
@@ -110,13 +109,13 @@ def test_help_and_scoring_do_not_load_torch(data):
 
 @pytest.mark.parametrize("family", ["internvl", "idefics3"])
 def test_images_are_split_unless_that_is_turned_off(family, tmp_path):
-    chat = processors.chat(family)
+    pipeline = processors.pipeline(family)
     if family == "idefics3":  # as the released checkpoints have it
-        chat.processor.image_processor.do_image_splitting = True
-    for part in (chat.model, chat.processor):
+        pipeline.processor.image_processor.do_image_splitting = True
+    for part in (pipeline.model, pipeline.processor):
         part.save_pretrained(tmp_path)
     photo = processors.photo(1).resize((64, 32))
     split, whole = (
-        Chat.load(str(tmp_path), image_splitting=on).inputs([photo], [PROMPT]) for on in (True, False)
+        Pipeline.load(str(tmp_path), image_splitting=on).inputs([photo], [PROMPT]) for on in (True, False)
     )
     assert split["pixel_values"].numel() > whole["pixel_values"].numel() == 3 * 16 * 16

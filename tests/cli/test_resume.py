@@ -7,7 +7,7 @@ import pytest
 import safetensors.torch
 
 from tests.cli.folders import contents, rows, texts
-from tests.decoding import processors
+from tests.models import processors
 from valid_ext.evaluation.checkpoints import same_checkpoint
 
 

@@ -11,8 +11,8 @@ import pytest
 
 from tests.cli.folders import contents, rows, texts
 from valid_ext import VaLiD, load_settings
-from valid_ext.decoding.chat import Chat
 from valid_ext.evaluation import migration
+from valid_ext.hf.pipeline import Pipeline
 
 STORED = Path(__file__).with_name("stored")
 POPE = ["pope", "--questions=pope.json", "--images=images", "--model=example/tiny-smolvlm", "--dtype=float32"]
@@ -24,8 +24,8 @@ OLD_VALID = ["--layers=1,2,3", "--alpha=1.5", "--beta=0.1", "--space=logit", "--
 def run(tmp_path, monkeypatch):
     shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    load = Chat.load
-    monkeypatch.setattr(Chat, "load", lambda name, **options: load("model", **options))
+    load = Pipeline.load
+    monkeypatch.setattr(Pipeline, "load", lambda name, **options: load("model", **options))
     return tmp_path / "run"
 
 

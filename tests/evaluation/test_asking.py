@@ -2,11 +2,11 @@ import pytest
 import torch
 from PIL import Image
 
-from tests.decoding import processors
+from tests.models import processors
 from valid_ext import MaskOnly
-from valid_ext.decoding.chat import Chat
 from valid_ext.evaluation.asking import Asker
 from valid_ext.evaluation.benchmark import Question
+from valid_ext.hf.pipeline import Pipeline
 
 
 @pytest.fixture(scope="module")
@@ -18,19 +18,19 @@ def large(tmp_path_factory):
 
 @pytest.mark.parametrize("family", ["llava", "llava_next", "qwen2_5_vl", "smolvlm", "internvl", "mistral3"])
 def test_a_large_photo_is_held_small_and_read_the_same(large, family, monkeypatch):
-    chat = processors.chat(family)
-    monkeypatch.setattr(Chat, "streams", lambda self, method, photos, *rest: photos)
-    [held] = Asker(chat, yes_no=True).streams(MaskOnly(), [large])
+    pipeline = processors.pipeline(family)
+    monkeypatch.setattr(Pipeline, "streams", lambda self, method, photos, *rest: photos)
+    [held] = Asker(pipeline, yes_no=True).streams(MaskOnly(), [large])
     assert held.size == (1368, 1026)
-    ours, whole = (chat.inputs([photo], [large.text]) for photo in (held, large.open()))
+    ours, whole = (pipeline.inputs([photo], [large.text]) for photo in (held, large.open()))
     assert torch.equal(ours["input_ids"], whole["input_ids"])
     assert (ours["pixel_values"] - whole["pixel_values"]).abs().max() < 0.04  # two levels of 255
 
 
 def test_a_photo_is_left_alone_if_it_is_small_or_the_model_reads_most_of_it():
-    chat = processors.chat("llava")
-    assert Asker(chat, yes_no=True).reduced((1920, 1080)) is None
-    chat = processors.chat("smolvlm")
-    chat.processor.image_processor.max_image_size = {"longest_edge": 1200}
-    asker = Asker(chat, yes_no=True)
+    pipeline = processors.pipeline("llava")
+    assert Asker(pipeline, yes_no=True).reduced((1920, 1080)) is None
+    pipeline = processors.pipeline("smolvlm")
+    pipeline.processor.image_processor.max_image_size = {"longest_edge": 1200}
+    asker = Asker(pipeline, yes_no=True)
     assert [asker.reduced(size) for size in [(1600, 1600), (2400, 1800)]] == [None, (1600, 1200)]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.decoding import processors
+from tests.models import processors
 from valid_ext import VCD, MaskOnly, VaLiD
 from valid_ext.evaluation.asking import Asker
 from valid_ext.evaluation.benchmark import Question, Replies
@@ -46,16 +46,16 @@ def test_no_auroc_without_margins_or_without_both_labels(make_suite):
 
 @pytest.mark.parametrize("method", [MaskOnly(0.0), VaLiD(beta=0.0, space="logit"), VCD(beta=0.0), VaLiD()])
 def test_the_margin_is_the_methods_own_and_costs_no_forward(method, tmp_path):
-    chat, forwards = processors.chat("llava"), []
+    pipeline, forwards = processors.pipeline("llava"), []
     processors.photo(0).save(tmp_path / "a.png")
     asked = [
         Question(i, "a", text, True, photo=tmp_path / "a.png") for i, text in enumerate(["dog", "a cat"])
     ]
-    asker = Asker(chat, yes_no=True, max_new_tokens=2)
-    with chat.model.get_output_embeddings().register_forward_hook(lambda *_: forwards.append(1)):
+    asker = Asker(pipeline, yes_no=True, max_new_tokens=2)
+    with pipeline.model.get_output_embeddings().register_forward_hook(lambda *_: forwards.append(1)):
         margins = asker.answers(method, asked).margins
         with_margins = len(forwards)
-        chat.answers(asker.streams(method, asked), max_new_tokens=2)
+        pipeline.answers(asker.streams(method, asked), max_new_tokens=2)
     assert len(forwards) == 2 * with_margins > 0
     if method.beta == 0:
         streams = asker.streams(method, asked)

@@ -8,7 +8,7 @@ import click
 from valid_ext.cli.data import asking_options, for_benchmarks
 from valid_ext.cli.options import (
     COUNT,
-    METHODS,
+    METHOD_HELP,
     Group,
     Listed,
     MethodChoice,
@@ -35,9 +35,9 @@ def evaluate() -> None:
     ),
     click.option(
         "--methods",
-        type=Listed(click.Choice(METHODS)),
+        metavar="A,B,...",
         default="plain,valid",
-        help=f"Of {', '.join(METHODS)}.",
+        help=METHOD_HELP,
     ),
     click.option(
         "--controls", is_flag=True, help="Add greedy, sampling, the mask alone and a tuned yes-bias."
@@ -63,7 +63,7 @@ def evaluate() -> None:
 def run(
     suites: list["Suite"],
     out: Path,
-    methods: tuple[str, ...],
+    methods: str,
     controls: bool,
     sample: bool,
     seeds: tuple[int, ...],
@@ -76,22 +76,27 @@ def run(
 ) -> None:
     """A run that was stopped goes on from where it was. Under torchrun, the processes share the work."""
     from valid_ext.cli.tables import print_tables
-    from valid_ext.decoding.methods import MaskOnly
     from valid_ext.evaluation.asking import PAPER_SUFFIX, Asker
     from valid_ext.evaluation.experiment import Arm, Experiment, control_arms
+    from valid_ext.methods import MaskOnly
 
     paper, yes_no = protocol == "paper", suites[0].yes_no
     sample = sample or paper
     if paper and yes_no and suffix is None:
         suffix = PAPER_SUFFIX
-    built = choice.build(dict.fromkeys(["plain", *methods]), yes_no=yes_no, paper=paper)
-    arms = {name: Arm(method, sample) for name, method in built.items() if name in methods or controls}
-    chat = model.load()
+    built = choice.build(methods, yes_no=yes_no, paper=paper)
+    if controls or "plain" in built:  # it comes first
+        built = {"plain": MaskOnly(0.0)} | built
+    arms = {name: Arm(method, sample) for name, method in built.items()}
+    pipeline = model.load()
     if controls:
-        beta = built.get("valid", MaskOnly()).resolve(chat.layout).rule()["beta"]
+        valid = (
+            method for name, method in built.items() if name.partition("(")[0] == "valid" and "+" not in name
+        )
+        beta = next(valid, MaskOnly()).resolve(pipeline.architecture).rule()["beta"]
         arms |= control_arms(sample, yes_no, beta)
-    asker = Asker(chat, yes_no, suffix, max_new_tokens, batch_size)
-    experiment = Experiment(out, model.record(chat), asker, suites, arms, seeds)
+    asker = Asker(pipeline, yes_no, suffix, max_new_tokens, batch_size)
+    experiment = Experiment(out, model.record(pipeline), asker, suites, arms, seeds)
     if experiment.answer(progress):
         for comparison in experiment.report():
             print_tables(comparison.tables(), comparison.notes)

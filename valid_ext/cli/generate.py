@@ -44,11 +44,12 @@ def generate(
     seed: int,
 ) -> None:
     """Answer PROMPT about IMAGE, streaming to standard output."""
+    from valid_ext.methods import MaskOnly
     from valid_ext.photos import open_photo
 
     photo = open_photo(image)
-    methods = choice.build(["plain", method] if compare else [method])
-    chat = model.load()
+    methods = dict([("plain", MaskOnly(0.0))] * compare + [choice.build_one(method)])
+    pipeline = model.load()
     settings = {"max_new_tokens": max_new_tokens, "seeds": [seed]}
     if temperature:
         settings |= {"do_sample": True, "temperature": temperature, "top_k": 0}
@@ -59,9 +60,11 @@ def generate(
             def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
                 echo(text, nl=stream_end)
 
-        settings["streamer"] = Streamer(chat.processor.tokenizer, skip_prompt=True, skip_special_tokens=True)
+        settings["streamer"] = Streamer(
+            pipeline.processor.tokenizer, skip_prompt=True, skip_special_tokens=True
+        )
     answers = {
-        name: chat.answers(chat.streams(each.seeded(seed), [photo], [prompt]), **settings)[0]
+        name: pipeline.answers(pipeline.streams(each.seeded(seed), [photo], [prompt]), **settings)[0]
         for name, each in methods.items()
     }
     if compare:
@@ -82,11 +85,11 @@ def check(image: Path | None, model: ModelChoice) -> None:
     photo = (
         open_photo(image) if image else Image.effect_mandelbrot((448, 336), (-2, -1, 1, 1), 50).convert("RGB")
     )
-    chat = model.load()
+    pipeline = model.load()
 
-    from valid_ext.decoding.check import check as run
+    from valid_ext.hf.check import check as run
 
-    findings = run(chat.model, chat.tower, **chat.inputs([photo], ["Describe this image."]))
+    findings = run(pipeline.model, pipeline.tower, **pipeline.inputs([photo], ["Describe this image."]))
     for claim, difference, holds in findings:
         echo(f"{'ok    ' if holds else 'FAILED'} {claim} (largest difference {difference:.2g} sd)")
     if not all(finding.holds for finding in findings):

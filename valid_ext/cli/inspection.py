@@ -64,7 +64,10 @@ def layers(
     asker.require_first_token("valid inspect")
     check_items(asker, suites)
     found = survey(
-        asker, asker.chat.layout, buckets, progress(asker.batches(pool(suites).questions), "every layer")
+        asker,
+        asker.pipeline.architecture,
+        buckets,
+        progress(asker.batches(pool(suites).questions), "every layer"),
     )
     _save(paths, json.dumps(found, indent=2), layers_chart(found, model.model))
 
@@ -93,22 +96,24 @@ def photo(
     from valid_ext.photos import open_photo
 
     picture = open_photo(image)
-    chosen = choice.build([method])[method]
+    chosen = choice.build_one(method)[1]
     paths = [out / "steps.png", out / "step.png"]
     refuse_to_replace(*paths)
-    chat = model.load()
+    pipeline = model.load()
 
-    from valid_ext.decoding.generation import Step
     from valid_ext.evaluation.charts import step_chart, steps_chart
+    from valid_ext.hf.trace import Step
 
     trace: list[Step] = []
     echo(
-        chat.answers(chat.streams(chosen, [picture], [prompt]), max_new_tokens=max_new_tokens, trace=trace)[0]
+        pipeline.answers(
+            pipeline.streams(chosen, [picture], [prompt]), max_new_tokens=max_new_tokens, trace=trace
+        )[0]
     )
     if step and step > len(trace):
         raise InputError(f"--step must be at most {len(trace)}, where this answer ends")
     step = step or 1 + max(
         range(len(trace)), key=lambda i: float(trace[i].before[0, 0] - trace[i].after[0, 0])
     )
-    decode = chat.processor.tokenizer.decode
+    decode = pipeline.processor.tokenizer.decode
     _save(paths, steps_chart(trace, decode, prompt), step_chart(trace[step - 1], step, decode))

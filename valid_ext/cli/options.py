@@ -5,7 +5,7 @@ import functools
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,11 +16,11 @@ from valid_ext.errors import InputError
 from valid_ext.evaluation.processes import place
 
 if TYPE_CHECKING:
-    from valid_ext.decoding.chat import Chat
-    from valid_ext.decoding.methods import Method
+    from valid_ext.hf.pipeline import Pipeline
+    from valid_ext.methods import Method
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
-METHODS = ("plain", "valid", "paper", "mask", "vcd", "m3id", "ritual", "valid+vcd", "vcd+valid")
+METHOD_HELP = "Such as plain, valid, vcd, valid+vcd, 'valid(alpha=0.5)' or 'my_module:Blur(radius=3)'."
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 FOLDER = click.Path(exists=True, file_okay=False, path_type=Path)
 COUNT = click.IntRange(min=1)
@@ -91,12 +91,12 @@ class ModelChoice:
     norm: str | None
     also_layers: tuple[int, ...] | None
 
-    def load(self) -> "Chat":
+    def load(self) -> "Pipeline":
         import torch
         import transformers
 
-        from valid_ext.decoding.chat import Chat
-        from valid_ext.decoding.towers import Tower
+        from valid_ext.hf.pipeline import Pipeline
+        from valid_ext.vision.architecture import Tower
 
         transformers.logging.set_verbosity_error()
         if not sys.stderr.isatty():
@@ -111,19 +111,19 @@ class ModelChoice:
             if self.blocks
             else None
         )
-        return Chat.load(
+        return Pipeline.load(
             self.model, device=device, dtype=self.dtype, image_splitting=self.image_splitting, tower=tower
         )
 
-    def record(self, chat: "Chat") -> dict[str, Any]:
+    def record(self, pipeline: "Pipeline") -> dict[str, Any]:
         """What of the model decides its answers."""
         from valid_ext.evaluation.checkpoints import describe_checkpoint
 
         name = str(Path(self.model).resolve()) if Path(self.model).is_dir() else self.model
         found = {
             "model": name,
-            "dtype": str(chat.dtype).removeprefix("torch."),
-            "checkpoint": describe_checkpoint(chat.model.name_or_path),
+            "dtype": str(pipeline.dtype).removeprefix("torch."),
+            "checkpoint": describe_checkpoint(pipeline.model.name_or_path),
         }
         return {key: value for key, value in dataclasses.asdict(self).items() if key != "device"} | found
 
@@ -166,36 +166,47 @@ class MethodChoice:
     align: bool | None
     noise_step: int | None
 
-    def build(
-        self, names: Iterable[str], *, yes_no: bool = False, paper: bool = False
-    ) -> dict[str, "Method"]:
-        """The named methods. An option applies to each that has such a setting."""
-        from valid_ext.decoding import methods as m
-        from valid_ext.decoding.settings import load_settings
+    def build(self, text: str, *, yes_no: bool = False, paper: bool = False) -> dict[str, "Method"]:
+        """The methods of a list with commas between, by name.
 
-        given = {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
-        unused = set(given)
-        valid = load_settings(given.pop("settings")) if self.settings else m.VaLiD(paper=paper)
-        parts = {
-            "valid": valid,
-            "paper": m.VaLiD(paper=True),
-            "mask": m.MaskOnly(),
-            "vcd": m.VCD(),
-            "ritual": m.RITUAL(),
-        }
-        parts["m3id"] = m.M3ID(offset=10 if yes_no else 0)
+        An option applies to each method that has such a setting and does not spell it out.
+        """
+        from valid_ext.methods import M3ID, load_settings
+        from valid_ext.methods.syntax import parse_methods
 
-        def part(name: str) -> m.Method:
+        options = {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
+        unused = set(options)
+        tuned = load_settings(options.pop("settings")) if self.settings else None
+
+        def adjust(name: str, method: "Method", spelt: dict[str, Any]) -> "Method":
             if name == "plain":
-                return m.MaskOnly(0.0)
-            own = {key: value for key, value in given.items() if hasattr(parts[name], key)}
-            unused.difference_update(own, ["settings"] if name == "valid" else [])
-            return dataclasses.replace(parts[name], **own)
+                return method
+            defaults: dict[str, Any] = {"offset": 10} if yes_no and isinstance(method, M3ID) else {}
+            if name == "valid" and tuned:
+                method = tuned
+                unused.discard("settings")
+            elif name == "valid":
+                defaults["paper"] = paper
+            fields = {field.name for field in dataclasses.fields(method)} - spelt.keys()
+            own = {key: value for key, value in options.items() if key in fields}
+            unused.difference_update(own)
+            return dataclasses.replace(method, **defaults | own | spelt)
 
-        built = {name: m.Chain(*map(part, name.split("+"))) if "+" in name else part(name) for name in names}
+        if ":" in text:  # as `python -m` does, but last, so that a stray file hides no library
+            sys.path.append(str(Path.cwd()))
+        built = parse_methods(text, allow_import=True, adjust=adjust)
         if unused:
-            raise InputError(f"--{min(unused).replace('_', '-')} is no setting of {' or '.join(built)}")
+            option = min(unused).replace("_", "-")
+            raise InputError(f"--{option} is no setting of {' or '.join(built)}, or is spelt out there")
+        if any(method.row_counts() for method in built.values()):
+            raise InputError("a command takes one alpha and one beta for each method, not a list")
         return built
+
+    def build_one(self, text: str) -> tuple[str, "Method"]:
+        first, *others = self.build(text).items()
+        if others:
+            raise InputError("--method takes one method")
+        return first
 
 
 method_options = bundled(
@@ -211,7 +222,7 @@ method_options = bundled(
     click.option("--align/--no-align", default=None, help="Give taps the standard layer's statistics."),
     click.option("--noise-step", type=int, help="VCD's diffusion step, 0 to 999."),
 )
-method_option = click.option("--method", type=click.Choice(METHODS), default="valid", help="How to decode.")
+method_option = click.option("--method", metavar="METHOD", default="valid", help=METHOD_HELP)
 photo_arguments = together(click.argument("image", type=FILE), click.argument("prompt"))
 
 

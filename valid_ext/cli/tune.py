@@ -55,13 +55,13 @@ def run(
     from valid_ext.evaluation.files import write_json
     from valid_ext.evaluation.preflight import check_items
 
-    chat = model.load()
-    asker = Asker(chat, suite.yes_no, suffix, 1 if suite.yes_no else max_new_tokens, batch_size)
+    pipeline = model.load()
+    asker = Asker(pipeline, suite.yes_no, suffix, 1 if suite.yes_no else max_new_tokens, batch_size)
     if suite.yes_no:
         asker.require_first_token("tuning on yes/no questions")
     check_items(asker, suites)
     tuned = tuning.tune(asker, suite, buckets, progress)
-    write_json(out, tuned.record(model.record(chat), suites))
+    write_json(out, tuned.record(model.record(pipeline), suites))
     print_tables(tuned.comparison.tables(), tuned.comparison.notes)
     harm = "false yeses" if suite.yes_no else "invented objects"
     echo(

@@ -1,6 +1,5 @@
 """Puts a benchmark's questions to a model."""
 
-import hashlib
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -11,14 +10,15 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from valid_ext.decoding.chat import Chat
-from valid_ext.decoding.methods import Method
-from valid_ext.decoding.streams import Streams
 from valid_ext.errors import InputError
 from valid_ext.evaluation import reasoning
 from valid_ext.evaluation.benchmark import Question, Replies
 from valid_ext.evaluation.margins import method_margins
+from valid_ext.hf.pipeline import Pipeline
+from valid_ext.hf.streams import Streams
+from valid_ext.methods import Method
 from valid_ext.photos import Size
+from valid_ext.seeds import seed_from
 
 SUFFIX = "Answer yes or no."
 PAPER_SUFFIX = "Please answer this question with one word."
@@ -33,7 +33,7 @@ _LEAST_REDUCTION = 1.5  # nor by less than this factor.
 
 @dataclass(frozen=True)
 class Asker:
-    chat: Chat
+    pipeline: Pipeline
     yes_no: bool
     suffix: str | None = None  # by default, yes/no questions that do not ask for a yes or no get SUFFIX
     max_new_tokens: int | None = None
@@ -43,7 +43,7 @@ class Asker:
     @cached_property
     def reasons(self) -> bool:
         """Whether the chat template starts the model's reply inside its reasoning."""
-        return reasoning.final_answer(self.chat.prompt("").rstrip()[-16:]) is None
+        return reasoning.final_answer(self.pipeline.prompt("").rstrip()[-16:]) is None
 
     @property
     def new_tokens(self) -> int:
@@ -76,7 +76,7 @@ class Asker:
     def trial(self, size: Size, text: str | None = None) -> dict[str, torch.Size]:
         """The shapes of the model's inputs for a blank photo. `InputError` if it cannot take them."""
         text = text or self.text(Question(0, "", "What is this?", False))
-        inputs = self.chat.inputs([Image.new("RGB", size)], [text])
+        inputs = self.pipeline.inputs([Image.new("RGB", size)], [text])
         return {name: value.shape for name, value in inputs.items() if isinstance(value, Tensor)}
 
     def reduced(self, size: Size) -> Size | None:
@@ -101,25 +101,25 @@ class Asker:
             image: q.open(self.reduced(q.size())) for image, q in {q.image: q for q in questions}.items()
         }
         texts = [self.text(question) for question in questions]
-        return self.chat.streams(method, [photos[q.image] for q in questions], texts, self.new_tokens)
+        return self.pipeline.streams(method, [photos[q.image] for q in questions], texts, self.new_tokens)
 
     def answers(
         self, method: Method, questions: Sequence[Question], seed: int = 0, sample: bool = False
     ) -> Replies:
         keys = (f"{seed}\0{q.key}\0{q.image}\0{q.text}".encode(errors="replace") for q in questions)
-        seeds = [int.from_bytes(hashlib.blake2b(key, digest_size=7).digest()) for key in keys]
+        seeds = [seed_from(key) for key in keys]
         settings = {"max_new_tokens": self.new_tokens, "seeds": seeds, **(PAPER_SAMPLING if sample else {})}
         streams, margins = self.streams(method.seeded(seed), questions), None
         if self.yes_no and not self.reasons:  # The streams keep this step, so decoding does not repeat it.
             logits, layer_logits = streams.step()
             margins = self.margins(logits, streams.method.contrast(logits, layer_logits, streams.steps))
-        replies = self.chat.answers(streams, **settings)
+        replies = self.pipeline.answers(streams, **settings)
         # Without its opening mark, reasoning that was cut off would pass for an answer.
         return Replies([reasoning.OPENING + reply for reply in replies] if self.reasons else replies, margins)
 
     @cached_property
     def _answer_tokens(self) -> list[list[int]]:
-        tokenizer = self.chat.processor.tokenizer
+        tokenizer = self.pipeline.processor.tokenizer
         return [
             sorted(
                 {

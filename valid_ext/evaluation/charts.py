@@ -10,7 +10,7 @@ import matplotlib as mpl
 import torch
 from matplotlib.figure import Figure
 
-from valid_ext.decoding.generation import Step
+from valid_ext.hf.trace import Step
 
 _COLOURS = {"raw": "#0072b2", "aligned": "#d55e00"}
 _as_text = mpl.rc_context({"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False})

@@ -10,8 +10,6 @@ from typing import Any
 
 import torch.distributed as dist
 
-from valid_ext.decoding.methods import MaskOnly, Method
-from valid_ext.decoding.settings import describe
 from valid_ext.errors import InputError
 from valid_ext.evaluation import results
 from valid_ext.evaluation.asking import SUFFIX, Asker, Progress
@@ -22,6 +20,8 @@ from valid_ext.evaluation.migration import migrate
 from valid_ext.evaluation.preflight import check_items
 from valid_ext.evaluation.processes import place
 from valid_ext.evaluation.runs import Run
+from valid_ext.methods import MaskOnly, Method
+from valid_ext.methods.storage import describe
 
 _PLAIN = MaskOnly(0.0)
 
@@ -60,7 +60,8 @@ class Experiment:
     ) -> None:
         self.asker, self.suites = asker, suites
         self.arms = {
-            name: replace(arm, method=arm.method.resolve(asker.chat.layout)) for name, arm in arms.items()
+            name: replace(arm, method=arm.method.resolve(asker.pipeline.architecture))
+            for name, arm in arms.items()
         }
         suffix = SUFFIX if asker.suffix is None and asker.yes_no else asker.suffix
         self.run = Run(folder, {**model, "suffix": suffix, "max_new_tokens": asker.new_tokens}, suites, seeds)
@@ -76,7 +77,7 @@ class Experiment:
                     "yes_bias": arm.yes_bias,
                     "seeds": self.run.seeds if arm.random else self.run.seeds[:1],
                 }
-        migrate(self.run, asker.chat.model)  # first, as it needs the data from before any item is mended
+        migrate(self.run, asker.pipeline.model)  # first, as it needs the data from before any item is mended
         check_items(asker, suites)
         self.run.open(methods)
 
@@ -120,7 +121,7 @@ class Experiment:
     def report(self) -> list[Comparison]:
         conditions = {
             "versions": {name: version(name) for name in ("valid-ext", "torch", "transformers")},
-            "device": str(self.asker.chat.model.device),
+            "device": str(self.asker.pipeline.model.device),
             "batch_size": self.asker.batch_size,
         }
         return results.report(self.run, self.arms, self._asked, conditions)

@@ -5,18 +5,18 @@ from typing import Any
 
 import torch
 
-from valid_ext.decoding.references import Tap
-from valid_ext.decoding.towers import Layout
 from valid_ext.evaluation.asking import Asker
 from valid_ext.evaluation.benchmark import Question
 from valid_ext.evaluation.tuning import Taps, buckets
+from valid_ext.methods import Tap
+from valid_ext.vision.architecture import Architecture
 
 
 def survey(
-    asker: Asker, layout: Layout, bucket_count: int, batches: Iterable[Sequence[Question]]
+    asker: Asker, architecture: Architecture, bucket_count: int, batches: Iterable[Sequence[Question]]
 ) -> dict[str, Any]:
     """Entropy and accuracy by layer and the distortion rate by bucket, for raw and for aligned taps."""
-    layers = list(range(1, layout.depth + 1))
+    layers = list(range(1, architecture.vision_depth + 1))
     method = Taps(tuple(Tap(layer, align) for align in (False, True) for layer in layers))
     entropies, chances, labels = [], [], []
     for batch in batches:
@@ -25,15 +25,15 @@ def survey(
         entropies.append(torch.ops.valid.contrast_stats(layer_logits[:, :, 0], layer_logits)[1].cpu())
         chances.append(asker.yes_and_no(layer_logits).exp())
         labels += [bool(question.label) for question in batch]
-    runs = buckets(layout, bucket_count)
+    runs = buckets(architecture, bucket_count)
     found = summarise(
-        torch.cat(entropies), torch.cat(chances), torch.tensor(labels), layout.tower.standard, runs
+        torch.cat(entropies), torch.cat(chances), torch.tensor(labels), architecture.tower.standard, runs
     )
     return {
         "format": 1,
         "questions": len(labels),
         "layers": layers,
-        "standard": layout.tower.standard,
+        "standard": architecture.tower.standard,
         "buckets": runs,
         **found,
     }

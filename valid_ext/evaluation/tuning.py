@@ -8,14 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from valid_ext.decoding.methods import MaskOnly, Method, VaLiD
-from valid_ext.decoding.references import Tap
-from valid_ext.decoding.settings import FORMAT, describe
-from valid_ext.decoding.towers import Layout
 from valid_ext.evaluation.asking import Asker, Progress
 from valid_ext.evaluation.benchmark import Question, Replies, Suite
 from valid_ext.evaluation.comparison import Comparison
 from valid_ext.evaluation.selection import select, select_bias
+from valid_ext.methods import MaskOnly, Method, Tap, VaLiD
+from valid_ext.methods.storage import FORMAT, describe
+from valid_ext.vision.architecture import Architecture
 
 BETAS = (0.2, 0.1, 0.5)
 _PLAIN = MaskOnly(0.0)
@@ -31,24 +30,28 @@ class Taps(Method):
         return self.taps
 
 
-def buckets(layout: Layout, count: int) -> list[tuple[int, ...]]:
+def buckets(architecture: Architecture, count: int) -> list[tuple[int, ...]]:
     """Layers 1 to the last, in `count` runs of nearly equal length."""
     return [
         tuple(run.tolist())
-        for run in torch.arange(1, layout.depth + 1).tensor_split(min(count, layout.depth))
+        for run in torch.arange(1, architecture.vision_depth + 1).tensor_split(
+            min(count, architecture.vision_depth)
+        )
     ]
 
 
-def paper(layout: Layout) -> VaLiD:
-    return replace(VaLiD(paper=True).resolve(layout), paper=False)  # spelt out, as every candidate is
+def paper(architecture: Architecture) -> VaLiD:
+    return replace(VaLiD(paper=True).resolve(architecture), paper=False)  # spelt out, as every candidate is
 
 
-def candidates(layout: Layout, bucket_count: int, full: bool) -> list[VaLiD]:
+def candidates(architecture: Architecture, bucket_count: int, full: bool) -> list[VaLiD]:
     """The defaults first, so that they win ties. Without `full`, only the layers and their alignment vary."""
-    default = VaLiD().resolve(layout)
-    found = [default, paper(layout)]
-    middle = tuple(sorted({max(1, layout.depth * sixths // 6) for sixths in (2, 3, 4)}))
-    for layers in dict.fromkeys([tuple(default.layers or ()), middle, *buckets(layout, bucket_count)[::-1]]):
+    default = VaLiD().resolve(architecture)
+    found = [default, paper(architecture)]
+    middle = tuple(sorted({max(1, architecture.vision_depth * sixths // 6) for sixths in (2, 3, 4)}))
+    for layers in dict.fromkeys(
+        [tuple(default.layers or ()), middle, *buckets(architecture, bucket_count)[::-1]]
+    ):
         # Aligned layers have an effect only in logit space.
         found += [replace(default, layers=layers), VaLiD(layers, 5, 1.5, 0.1, "logit", align=True)]
         if not full:
@@ -69,7 +72,7 @@ def first_answers(
     taps = tuple(dict.fromkeys(tap for method in methods for tap in method.references()))
     beta = min(method.rule()["beta"] for method in methods)
     text: Callable[[int], str] = functools.cache(
-        lambda token: asker.chat.processor.tokenizer.decode(token).strip()
+        lambda token: asker.pipeline.processor.tokenizer.decode(token).strip()
     )
     texts: list[list[str]] = [[] for _ in range(len(methods) + 1)]
     margins: list[list[float]] = [[] for _ in texts]
@@ -103,8 +106,8 @@ class Tuned(NamedTuple):
 
 def tune(asker: Asker, suite: Suite, bucket_count: int, progress: Progress) -> Tuned:
     """Never chooses a candidate with more false yeses or invented objects than plain decoding has."""
-    layout, batches = asker.chat.layout, asker.batches(suite.questions)
-    methods, controls = candidates(layout, bucket_count, full=suite.yes_no), {}
+    architecture, batches = asker.pipeline.architecture, asker.batches(suite.questions)
+    methods, controls = candidates(architecture, bucket_count, full=suite.yes_no), {}
     if suite.yes_no:
         answers, plain = first_answers(asker, methods, progress(batches, "every layer"))
         controls["yes-bias"] = select_bias(suite, plain.margins or ())[1]
@@ -116,7 +119,7 @@ def tune(asker: Asker, suite: Suite, bucket_count: int, progress: Progress) -> T
             for i, m in enumerate([_PLAIN, *methods])
         )
     best, held_out = select(suite, [*answers, plain], safe=len(answers))
-    table = {"greedy": plain, **controls, "paper": answers[methods.index(paper(layout))]}
+    table = {"greedy": plain, **controls, "paper": answers[methods.index(paper(architecture))]}
     table |= {"default": answers[0], "tuned": held_out}
     comparison = Comparison.of(suite, {name: [replies] for name, replies in table.items()}, "greedy")
     return Tuned([*methods, _PLAIN][best], len(methods), comparison, _beats_greedy(comparison.rows[-1]))

@@ -1,0 +1,75 @@
+"""A loaded model is the checkpoint's, and reads photos as it was asked to."""
+
+import pytest
+import torch
+import transformers as tf
+from safetensors.torch import load_file, save_file
+
+from tests.hf.helpers import close, every_family
+from tests.models import processors, tiny
+from valid_ext import VaLiD
+from valid_ext.errors import InputError
+from valid_ext.hf.pipeline import Pipeline
+from valid_ext.hf.tiling import set_splitting
+
+
+def save(pipeline, folder):
+    pipeline.model.save_pretrained(folder)
+    pipeline.processor.save_pretrained(folder)
+    return str(folder)
+
+
+def with_weights(folder, change):
+    name = save(processors.pipeline("llava"), folder)
+    weights = {key: value.clone() for key, value in load_file(folder / "model.safetensors").items()}
+    layer = next(
+        key for key in weights if "language_model" in key and key.endswith("layers.1.mlp.up_proj.weight")
+    )
+    save_file(change(weights, layer), folder / "model.safetensors", {"format": "pt"})
+    return name
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda w, _: {f"_orig_mod.{key}": value for key, value in w.items()}, "are missing.*_orig_mod"),
+        (lambda w, one: {key: w[key] for key in w if key != one}, "1 of its weights are missing.*up_proj"),
+        (lambda w, one: w | {one: w[one][1:]}, "another shape.*up_proj"),
+        (lambda w, one: w | {one.replace("s.1.", "s.2."): w[one].clone()}, r"no place.*layers\.2"),
+        (lambda w, one: w | {one.replace("weight", "bias"): torch.ones(48)}, "no place.*bias"),
+    ],
+    ids=["renamed", "missing", "mismatched", "a spare layer", "a spare bias"],
+)
+def test_weights_that_do_not_fit_are_refused(change, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        Pipeline.load(with_weights(tmp_path, change))
+
+
+def test_a_spare_head_does_no_harm(tmp_path):
+    name = with_weights(tmp_path, lambda weights, _: weights | {"value_head.weight": torch.ones(1, 32)})
+    close(Pipeline.load(name, dtype="float32").model.state_dict(), tiny.model("llava").state_dict())
+
+
+@every_family
+def test_without_splitting_no_family_cuts_a_photo_into_tiles(family, tmp_path):
+    original, photo = processors.pipeline(family), processors.photo(1).resize((64, 32))
+    if hasattr(original.processor.image_processor, "do_image_splitting"):
+        original.processor.image_processor.do_image_splitting = True
+    name = save(original, tmp_path)
+    split, whole = (Pipeline.load(name, dtype="float32", image_splitting=wanted) for wanted in (True, False))
+    views = [
+        pipeline.inputs([photo], ["a"])["pixel_values"].shape[:-3].numel() for pipeline in (split, whole)
+    ]
+    # LLaVA-NeXT's two are both of the whole photo.
+    assert views[1] == (2 if family in ("llava_next", "llava_onevision") else 1)
+    tiling = ("llava_next", "llava_onevision", "idefics3", "smolvlm", "internvl")
+    assert (views[0] > views[1]) == (family in tiling)
+    assert whole.streams(VaLiD([1]), [photo], ["a"]).step()[0].shape[0] == 1
+
+
+def test_an_unlisted_family_whose_tiling_has_no_switch_is_refused():
+    pipeline = processors.pipeline("vipllava")
+    set_splitting(pipeline.model, pipeline.processor, False)
+    pipeline.processor.image_processor = tf.Llama4ImageProcessor(size={"height": 16, "width": 16})
+    with pytest.raises(InputError, match="cannot be turned off for vipllava"):
+        set_splitting(pipeline.model, pipeline.processor, False)

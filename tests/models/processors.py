@@ -1,0 +1,142 @@
+"""Each family's real processor class, at the tiny models' sizes and with a vocabulary of a few words."""
+
+import numpy as np
+import tokenizers
+import transformers as tf
+from PIL import Image
+
+from tests.models import tiny
+from valid_ext.hf.pipeline import Pipeline
+
+WORDS = "is there a an in the image ? . answer or describe this dog cat car hot person user : <unk>".split()  # noqa: SIM905
+ANSWERS = ["Yes", "No", "yes", "no"]
+_SQUARE = {"height": 16, "width": 16}
+_CLIP = {"size": {"shortest_edge": 16}, "crop_size": _SQUARE}
+_PINS = {"image_grid_pinpoints": [[16, 32], [32, 16], [32, 32]]}
+_QWEN = {"patch_size": 4, "size": {"shortest_edge": 256, "longest_edge": 1024}}
+_SMOL = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}, "do_image_splitting": False}
+_LLAVA = {"patch_size": 4, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+
+
+def _tokenizer(image="<image>", start="<start>", end="<end>", **named):
+    # Most ids spell an answer, so that a random model gives readable ones.
+    tokens = ["<pad>", "<s>", "</s>", *WORDS, *ANSWERS]
+    tokens += [ANSWERS[i % 2] + "." * (i // 2 + 1) for i in range(tiny.IMAGE - len(tokens))]
+    special = [
+        image,
+        start,
+        end,
+        "<video>",
+        "<fake_token_around_image>",
+        "<global-img>",
+        "<end_of_utterance>",
+    ]
+    vocabulary = {
+        token: i for i, token in enumerate([*tokens, *special, "[IMG_BREAK]", "[IMG_END]", "$x_<b>[/]$"])
+    }
+    core = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "<unk>"))
+    core.normalizer = tokenizers.normalizers.Lowercase()
+    core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    core.add_special_tokens([*special, "[IMG_BREAK]", "[IMG_END]"])
+    marks = {
+        name: token
+        for name, token in {"image_token": image, "video_token": "<video>", **named}.items()
+        if token
+    }
+    return tf.PreTrainedTokenizerFast(
+        tokenizer_object=core,
+        pad_token="<pad>",
+        bos_token="<s>",
+        eos_token="</s>",
+        extra_special_tokens=marks,
+        padding_side="left",
+    )
+
+
+def _template(mark="<image>"):
+    return {"chat_template": "<s>user : " + mark + " {{ messages[0]['content'][1]['text'] }} answer :"}
+
+
+def _qwen(kind):
+    video = tf.Qwen3VLVideoProcessor() if kind is tf.Qwen3VLProcessor else tf.Qwen2VLVideoProcessor()
+    tokenizer = _tokenizer(vision_start_token="<start>", vision_end_token="<end>")
+    return kind(tf.Qwen2VLImageProcessor(**_QWEN), tokenizer, video, **_template("<start><image><end>"))
+
+
+def _blip():
+    images = tf.BlipImageProcessor(size=_SQUARE)
+    return tf.InstructBlipProcessor(images, _tokenizer(image_token=None), _tokenizer(), num_query_tokens=3)
+
+
+def _llava():
+    return tf.LlavaProcessor(tf.CLIPImageProcessor(**_CLIP), _tokenizer(), **_LLAVA, **_template())
+
+
+def _paligemma():
+    images = tf.SiglipImageProcessor(size=_SQUARE)
+    images.image_seq_length = 16
+    return tf.PaliGemmaProcessor(images, _tokenizer())
+
+
+PROCESSORS = {
+    "llava": _llava,
+    "llava_two_layers": _llava,
+    "vipllava": _llava,
+    "llava_next": lambda: tf.LlavaNextProcessor(
+        tf.LlavaNextImageProcessor(**_CLIP, **_PINS), _tokenizer(), **_LLAVA, **_template()
+    ),
+    "llava_onevision": lambda: tf.LlavaOnevisionProcessor(
+        tf.LlavaOnevisionImageProcessor(size=_SQUARE, **_PINS),
+        _tokenizer(),
+        tf.LlavaOnevisionVideoProcessor(),
+        num_image_tokens=16,
+        vision_feature_select_strategy="full",
+        **_template(),
+    ),
+    "instructblip": _blip,
+    "instructblip_t5": _blip,
+    "qwen2_vl": lambda: _qwen(tf.Qwen2VLProcessor),
+    "qwen2_5_vl": lambda: _qwen(tf.Qwen2_5_VLProcessor),
+    "qwen3_vl": lambda: _qwen(tf.Qwen3VLProcessor),
+    "idefics3": lambda: tf.Idefics3Processor(
+        tf.Idefics3ImageProcessor(**_SMOL), _tokenizer(), image_seq_len=4, **_template()
+    ),
+    "smolvlm": lambda: tf.SmolVLMProcessor(
+        tf.SmolVLMImageProcessor(**_SMOL),
+        _tokenizer(),
+        tf.SmolVLMVideoProcessor(),
+        image_seq_len=4,
+        **_template(),
+    ),
+    "gemma3": lambda: tf.Gemma3Processor(
+        tf.Gemma3ImageProcessor(size=_SQUARE),
+        _tokenizer(boi_token="<start>", eoi_token="<end>"),
+        image_seq_length=4,
+        **_template("<start>"),
+    ),
+    "paligemma": _paligemma,
+    "internvl": lambda: tf.InternVLProcessor(
+        tf.GotOcr2ImageProcessor(size=_SQUARE, max_patches=2, crop_to_patches=False),
+        _tokenizer(start_image_token="<start>", end_image_token="<end>", context_image_token="<image>"),
+        tf.InternVLVideoProcessor(),
+        image_seq_length=4,
+        **_template(),
+    ),
+    "mistral3": lambda: tf.PixtralProcessor(
+        tf.PixtralImageProcessor(size={"longest_edge": 16}, patch_size=4),
+        _tokenizer(),
+        patch_size=4,
+        spatial_merge_size=2,
+        image_token="<image>",
+        **_template(),
+    ),
+}
+
+
+def pipeline(family):
+    return Pipeline(tiny.build(family), PROCESSORS[family]())
+
+
+def photo(seed):
+    shape = (28, 40, 3) if seed % 2 else (30, 30, 3)
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 255, shape, dtype=np.uint8))

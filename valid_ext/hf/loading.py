@@ -1,0 +1,75 @@
+"""Loads a model and its processor, and makes sure that the model is the checkpoint's."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, GenerationConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+
+from valid_ext.errors import InputError
+from valid_ext.vision.architecture import language_model_of
+
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
+
+
+def first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+def load(name: str, device: str | None, dtype: str | None) -> tuple[Any, Any]:
+    """It runs no remote code, reads only safetensors, and drops the checkpoint's own decoding settings."""
+    if not Path(name).is_dir() and (name.startswith((".", "/", "~")) or Path(name).exists()):
+        raise InputError(f"{name} is not a folder that holds a model")
+    device = device or str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+    try:
+        if device != "auto":
+            torch.empty(0, device=device)
+    except (RuntimeError, AssertionError) as error:
+        raise InputError(f"cannot use the device {device!r}: {first_line(error)}") from None
+    if dtype is None:  # half precision is slow on a processor that has to emulate it
+        native = device != "cpu" or torch.cpu._is_avx512_bf16_supported()
+        dtype = "float32" if not native else "bfloat16" if device == "cpu" else "auto"
+    try:
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+            raise ValueError(f"it is a {config.model_type}, not a vision-language model")
+        processor = AutoProcessor.from_pretrained(name, trust_remote_code=False)
+        model, report = AutoModelForImageTextToText.from_pretrained(
+            name,
+            dtype=dtype,
+            device_map=device,
+            trust_remote_code=False,
+            use_safetensors=True,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that they are reported, and refused by name
+        )
+        _require_every_weight(model, report)
+    except Exception as error:  # the hub, the file system and each parser have their own types
+        raise InputError(f"cannot load the model {name}: {first_line(error)}") from None
+    processor.tokenizer.padding_side = "left"
+    if processor.tokenizer.pad_token is None:
+        processor.tokenizer.pad_token = processor.tokenizer.eos_token
+    speaker = language_model_of(model)
+    ids = {key: getattr(speaker.generation_config, key, None) for key in _TOKEN_IDS}
+    if ids["pad_token_id"] is None or ids["pad_token_id"] < 0:
+        ids["pad_token_id"] = processor.tokenizer.pad_token_id
+    speaker.generation_config = GenerationConfig(**ids)
+    return model, processor
+
+
+def _require_every_weight(model: Any, report: dict[str, Any]) -> None:
+    """transformers makes up random values for weights that it does not find, and skips those left over."""
+    # A spare head does no harm. A spare weight among the blocks is a lost layer, bias or adapter.
+    blocks = tuple(f"{name}." for name, module in model.named_modules() if isinstance(module, nn.ModuleList))
+    spare = report["unexpected_keys"]
+    faults = {
+        "are missing": report["missing_keys"],
+        "have another shape than its config gives": [name for name, *_ in report["mismatched_keys"]],
+        "have no place in the model that its config describes": [n for n in spare if n.startswith(blocks)],
+    }
+    for fault, names in faults.items():
+        if names:
+            hint = f" (the checkpoint has {min(spare)})" if spare and fault == "are missing" else ""
+            raise ValueError(f"{len(names)} of its weights {fault}, such as {min(names)}{hint}")

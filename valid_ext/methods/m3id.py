@@ -1,0 +1,47 @@
+"""M3ID: contrast with the text alone."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from valid_ext.errors import InputError
+from valid_ext.methods.method import Method, PerRow
+from valid_ext.methods.reference import Reference
+from valid_ext.op.rule import MAX_ALPHA
+
+
+@dataclass(frozen=True)
+class TextOnly(Reference):
+    def __str__(self) -> str:
+        return "text only"
+
+    def drops_images(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class M3ID(Method):
+    """Contrast with the bare text where the model is unsure, ever more strongly (arXiv 2403.14003)."""
+
+    rate: float = 0.02
+    offset: int = 0  # tokens taken to lie between the image and the answer: 10 for POPE
+    confidence: float = 0.3  # no contrast where the top token is at least this likely
+    max_alpha: float = 10.0
+    beta: PerRow = 0.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (self.rate >= 0 and self.offset >= 0 and 0 <= self.max_alpha <= MAX_ALPHA):
+            raise InputError(
+                "M3ID's rate, offset and max_alpha must be at least 0, and max_alpha at most 1e6"
+            )
+
+    def references(self) -> tuple[Reference, ...]:
+        return (TextOnly(),)
+
+    def op_arguments(self, logits: Tensor, step: int) -> dict[str, Any]:
+        alpha = min(math.expm1(min(self.rate * (step + self.offset), 20)), self.max_alpha)
+        unsure = logits.float().softmax(-1).amax(-1) < self.confidence
+        return {"alpha": unsure.float() * alpha, "beta": self.beta, "space": "logit"}

@@ -1,0 +1,45 @@
+"""Methods as JSON: the file that `valid tune` saves. Reading one builds only built-in methods."""
+
+import json
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from valid_ext.errors import InputError
+from valid_ext.methods.method import Method
+from valid_ext.methods.registry import built_in
+
+FORMAT = {"format": "valid-settings", "version": 1}
+
+
+def describe(method: Method) -> dict[str, Any]:
+    values = {field.name: getattr(method, field.name) for field in fields(method)}
+    plain = {name: describe(v) if isinstance(v, Method) else v for name, v in values.items()}
+    kind = type(method)
+    name = kind.__name__ if kind in built_in().values() else f"{kind.__module__}:{kind.__qualname__}"
+    try:
+        return {"name": name, **json.loads(json.dumps(plain))}
+    except TypeError as error:
+        raise InputError(f"the settings of {name} cannot be stored: {error}") from None
+
+
+def _build(description: dict[str, Any]) -> Method:
+    values: dict[str, Any] = {
+        name: _build(v) if isinstance(v, dict) else v for name, v in description.items()
+    }
+    method: Method = built_in()[values.pop("name")](**values)
+    return method
+
+
+def load_settings(path: str | Path) -> Method:
+    """The method in a file that `valid tune` saved."""
+    try:
+        stored = json.loads(Path(path).read_bytes())
+        if {name: stored[name] for name in FORMAT} != FORMAT:
+            raise ValueError(
+                f"it is {stored['format']} version {stored['version']}, and this release reads {FORMAT}"
+            )
+        return _build(stored["method"])
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
+        raise InputError(f"{path} does not hold usable settings: {cause}") from None

@@ -1,0 +1,55 @@
+"""VaLiD: contrast with earlier vision layers."""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, asdict, dataclass
+from numbers import Integral
+from typing import Any, ClassVar, Self
+
+from valid_ext.errors import InputError
+from valid_ext.methods.method import Method, PerRow
+from valid_ext.methods.reference import Tap
+from valid_ext.op.rule import ALPHA, BETA, MAX_LAYERS, SPACE, K
+from valid_ext.vision.architecture import Architecture
+
+
+@dataclass(frozen=True)
+class VaLiD(Method):
+    """Contrast with the most uncertain of several vision layers (arXiv 2411.15839).
+
+    A field left as None takes its default, which is the paper's: k 5, alpha 1, beta 0.2, "prob" and no
+    alignment. `paper=True` asks for the paper's by name, whatever a release's defaults are.
+    """
+
+    presets: ClassVar = {"valid": {}, "paper": {"paper": True}}
+
+    layers: Sequence[int] | None = None
+    k: int | None = None
+    alpha: PerRow | None = None
+    beta: PerRow | None = None
+    space: str | None = None
+    renormalize: bool = True
+    _: KW_ONLY
+    align: bool | None = None  # give each tap the standard layer's channel statistics
+    paper: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        switches = (self.renormalize, self.paper, self.align)
+        if not isinstance(self.k, Integral | None) or not all(s in (True, False, None) for s in switches):
+            raise InputError("k must be a whole number, and renormalize, align and paper true or false")
+        if self.layers is not None:
+            layers = tuple(map(operator.index, self.layers))
+            if not 0 < len(layers) == len(set(layers)) <= MAX_LAYERS:
+                raise InputError(f"layers must be 1 to {MAX_LAYERS} different numbers, not {list(layers)}")
+            object.__setattr__(self, "layers", layers)
+
+    def resolve(self, architecture: Architecture) -> Self:
+        fields: dict[str, Any] = {"k": K, "alpha": ALPHA, "beta": BETA, "space": SPACE, "align": False}
+        fields["layers"] = architecture.paper_layers()
+        fields |= {name: value for name, value in asdict(self).items() if value is not None}
+        fields["layers"] = [architecture.check(layer) for layer in fields["layers"]]
+        return type(self)(**fields)
+
+    def references(self) -> tuple[Tap, ...]:
+        return tuple(Tap(layer, bool(self.align)) for layer in self.layers or ())

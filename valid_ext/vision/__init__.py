@@ -1,0 +1,1 @@
+"""What any engine needs of a vision encoder: where it is, and how to read its layers."""
