@@ -10,10 +10,10 @@ from bench.decode import ALIGNED
 from bench.measure import save
 from valid_ext import VaLiD
 from valid_ext.cli.options import FILE, FOLDER
-from valid_ext.evaluation import pope
-from valid_ext.evaluation.asking import Asker
-from valid_ext.evaluation.compare import compare
-from valid_ext.evaluation.tuning import first_answers
+from valid_ext.evaluation.analysis.tuning import first_answers
+from valid_ext.evaluation.benchmarks import pope
+from valid_ext.evaluation.comparing.compare import compare
+from valid_ext.evaluation.runs.runner import BenchmarkRunner
 from valid_ext.hf.pipeline import Pipeline
 
 POOL = (2, 4, 6, 8, 10, 11)
@@ -29,8 +29,10 @@ class EqualWeights(VaLiD):
 @click.option("--questions", type=FILE, required=True)
 def main(images: str, questions: str) -> None:
     suite = pope.pool(pope.load(questions, images))
-    asker = Asker(Pipeline.load("HuggingFaceTB/SmolVLM-500M-Instruct", image_splitting=False), yes_no=True)
-    aligned = ALIGNED.resolve(asker.pipeline.architecture)
+    runner = BenchmarkRunner(
+        Pipeline.load("HuggingFaceTB/SmolVLM-500M-Instruct", image_splitting=False), yes_no=True
+    )
+    aligned = ALIGNED.resolve(runner.pipeline.architecture)
     arms = {
         "aligned layers 4, 6 and 8": [aligned],
         "not aligned": [replace(aligned, align=False)],
@@ -44,7 +46,7 @@ def main(images: str, questions: str) -> None:
         ],
     }
     answers, plain = first_answers(
-        asker, list(itertools.chain(*arms.values())), asker.batches(suite.questions)
+        runner, list(itertools.chain(*arms.values())), runner.batches(suite.questions)
     )
     each = iter(answers)
     table = {"greedy": [plain]} | {name: [next(each) for _ in methods] for name, methods in arms.items()}

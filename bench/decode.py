@@ -14,9 +14,9 @@ import click
 from bench.baselines import one_pass_per_layer
 from bench.measure import peak_bytes, save, seconds
 from valid_ext import VaLiD, generate
-from valid_ext.evaluation import pope
-from valid_ext.evaluation.asking import SUFFIX, Asker
-from valid_ext.evaluation.benchmark import Question, Suite
+from valid_ext.evaluation.benchmarks import pope
+from valid_ext.evaluation.benchmarks.suite import Question, Suite
+from valid_ext.evaluation.runs.runner import SUFFIX, BenchmarkRunner
 from valid_ext.hf.pipeline import Pipeline
 from valid_ext.hf.streams import POLICIES
 
@@ -136,11 +136,11 @@ def one_by_one(pipeline: Pipeline, decode: Callable[..., Any], questions: Iterab
 
 
 def evaluation(suite: Suite) -> None:
-    asker = Asker(pipeline := smolvlm("256M", "bfloat16"), yes_no=True)
+    runner = BenchmarkRunner(pipeline := smolvlm("256M", "bfloat16"), yes_no=True)
     plain = ours = 0.0
-    for batch in asker.batches(suite.questions):
+    for batch in runner.batches(suite.questions):
         plain += seconds(functools.partial(one_by_one, pipeline, pipeline.model.generate, batch))
-        ours += seconds(functools.partial(asker.answers, ALIGNED, batch))
+        ours += seconds(functools.partial(runner.answers, ALIGNED, batch))
     rows = [
         [name, f"{time / len(suite.questions):.3f}", f"{plain / time:.1f}"]
         for name, time in (
@@ -149,8 +149,11 @@ def evaluation(suite: Suite) -> None:
         )
     ]
 
-    asker, some = Asker(pipeline := smolvlm("256M", "float32"), yes_no=True), suite.first_photos(12).questions
-    shared = [text for batch in asker.batches(some) for text in asker.answers(ALIGNED, batch).texts]
+    runner, some = (
+        BenchmarkRunner(pipeline := smolvlm("256M", "float32"), yes_no=True),
+        suite.first_photos(12).questions,
+    )
+    shared = [text for batch in runner.batches(some) for text in runner.answers(ALIGNED, batch).texts]
     same = sum(
         map(
             str.__eq__,

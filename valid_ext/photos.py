@@ -15,7 +15,22 @@ Size = tuple[int, int]  # width, height
 
 _SIDEWAYS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 
+_SUFFIXES = {
+    *(".jpg", ".jpeg", ".jfif", ".png", ".webp", ".heic", ".heif", ".avif"),
+    *(".gif", ".bmp", ".tif", ".tiff", ".jp2", ".ppm", ".pgm"),
+}
+
 register_heif_opener()
+
+
+def photos_in(folder: Path) -> list[Path]:
+    """By name, with those in the folders within it. Hidden files and folders are passed over."""
+    return sorted(
+        path
+        for path in folder.rglob("*")
+        if path.suffix.lower() in _SUFFIXES and not path.is_dir()
+        if not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    )
 
 
 def open_photo(source: Path | bytes, size: Size | None = None) -> Image.Image:

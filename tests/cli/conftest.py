@@ -6,7 +6,7 @@ import pytest
 
 from tests.models import processors
 from valid_ext.cli import main
-from valid_ext.evaluation.asking import Asker
+from valid_ext.evaluation.runs.runner import BenchmarkRunner
 
 
 @pytest.fixture(scope="session")
@@ -95,11 +95,11 @@ def mme(tmp_path):
 @pytest.fixture
 def batches(monkeypatch):
     """The ids in each batch that is answered from now on."""
-    answers, seen = Asker.answers, []
+    answers, seen = BenchmarkRunner.answers, []
 
     def recording(self, method, questions, *rest):
         seen.append([question.id for question in questions])
         return answers(self, method, questions, *rest)
 
-    monkeypatch.setattr(Asker, "answers", recording)
+    monkeypatch.setattr(BenchmarkRunner, "answers", recording)
     return seen

@@ -63,7 +63,7 @@ def test_commands(page, valid, saved_model):
     for arguments in commands(page):
         if arguments[0] == "check":
             arguments[1] = model
-        elif arguments[0] != "score":
+        elif arguments[0] not in ("score", "report"):
             arguments += ["--model", model]
         if "--layers" in arguments:  # the tiny model has fewer
             arguments[arguments.index("--layers") + 1] = "1,2"

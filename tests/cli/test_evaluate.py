@@ -10,8 +10,8 @@ from tests.cli.folders import rows, texts
 from tests.helpers import ROOT
 from tests.models import processors
 from valid_ext import MaskOnly, VaLiD, generate, load_settings
-from valid_ext.evaluation.asking import Asker
-from valid_ext.evaluation.benchmark import Replies
+from valid_ext.evaluation.benchmarks.suite import Replies
+from valid_ext.evaluation.runs.runner import BenchmarkRunner
 from valid_ext.hf.pipeline import Pipeline
 
 
@@ -72,7 +72,7 @@ def test_batch_size_and_order_change_nothing_but_seeds_do(valid, data, tmp_path)
 def test_an_interrupted_run_resumes_and_other_settings_are_refused(valid, data, tmp_path, monkeypatch):
     command = ["eval", *data.pope, "--methods", "valid", "--sample", "--batch-size", 3, "--out"]
     valid(*command, tmp_path / "whole")
-    answers, asked = Asker.answers, []
+    answers, asked = BenchmarkRunner.answers, []
 
     def counting(self, method, questions, *rest):
         asked.append(len(questions))
@@ -80,7 +80,7 @@ def test_an_interrupted_run_resumes_and_other_settings_are_refused(valid, data, 
             raise KeyboardInterrupt
         return answers(self, method, questions, *rest)
 
-    monkeypatch.setattr(Asker, "answers", counting)
+    monkeypatch.setattr(BenchmarkRunner, "answers", counting)
     out = tmp_path / "run"
     assert "Aborted" in valid(*command, out, fails=True)
     [part] = out.glob("valid/part-*")
@@ -170,7 +170,7 @@ def test_tuning_on_captions_tries_aligned_layers_and_keeps_them_if_they_help(
         aligned, plain = getattr(method, "align", False), method == MaskOnly(0.0)
         return Replies(["A dog." if (aligned if helps else plain) else "A dog and a cat."] * len(questions))
 
-    monkeypatch.setattr(Asker, "answers", answers)
+    monkeypatch.setattr(BenchmarkRunner, "answers", answers)
     report = valid("tune", *coco, "--buckets", 2, "--out", tmp_path / "settings.json")
     chosen = load_settings(tmp_path / "settings.json")
     assert chosen.align if helps else chosen == MaskOnly(0.0)
@@ -219,7 +219,9 @@ def test_every_command_refuses_a_repeated_option(valid, data, tmp_path):
 def test_amber_gets_each_reply_as_yes_or_no(valid, data, tmp_path, monkeypatch):
     replies = {True: "Yes.", False: "There is no such thing."}
     monkeypatch.setattr(
-        Asker, "answers", lambda self, _, questions, *rest: Replies([replies[q.label] for q in questions])
+        BenchmarkRunner,
+        "answers",
+        lambda self, _, questions, *rest: Replies([replies[q.label] for q in questions]),
     )
     data.questions.write_text(json.dumps([record | {"type": "relation"} for record in data.records]))
     out = tmp_path / "run"
@@ -246,4 +248,4 @@ def test_a_template_that_opens_the_reasoning(valid, data, saved_model, tmp_path)
     table = valid("eval", *options, "--methods=plain", "--max-new-tokens=3")
     assert "18 replies end inside their reasoning" in table
     assert rows(tmp_path / "run")["plain"]["scores"]["accuracy"] == 0
-    assert Asker(Pipeline.load(str(model)), yes_no=True).new_tokens == 2056
+    assert BenchmarkRunner(Pipeline.load(str(model)), yes_no=True).new_tokens == 2056

@@ -8,7 +8,7 @@ import safetensors.torch
 
 from tests.cli.folders import contents, rows, texts
 from tests.models import processors
-from valid_ext.evaluation.checkpoints import same_checkpoint
+from valid_ext.evaluation.runs.checkpoints import same_checkpoint
 
 
 def change_one_weight(model):

@@ -8,9 +8,9 @@ from click.testing import CliRunner
 
 from valid_ext.cli.score import score
 from valid_ext.cli.tables import print_tables
-from valid_ext.evaluation import pope
-from valid_ext.evaluation.benchmark import Replies
-from valid_ext.evaluation.comparison import Comparison
+from valid_ext.evaluation.benchmarks import pope
+from valid_ext.evaluation.benchmarks.suite import Replies
+from valid_ext.evaluation.comparing.comparison import Comparison
 
 LABELS = ["no", "no", "yes", "yes"]
 ANSWERS = ["No", "No", "Yes", "No"]
@@ -76,7 +76,7 @@ def test_scoring_loads_nothing_heavy(monkeypatch):
         [*command, "score", "pope", *FILES.split()], capture_output=True, text=True, check=True
     )
     loaded = {line.split()[-1] for line in result.stderr.splitlines()}
-    assert "valid_ext.evaluation.pope" in loaded
+    assert "valid_ext.evaluation.benchmarks.pope" in loaded
     assert loaded.isdisjoint({"torch", "transformers", "datasets", "scipy"})
 
 

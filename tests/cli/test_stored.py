@@ -11,7 +11,7 @@ import pytest
 
 from tests.cli.folders import contents, rows, texts
 from valid_ext import VaLiD, load_settings
-from valid_ext.evaluation import migration
+from valid_ext.evaluation.runs import checkpoints, migration
 from valid_ext.hf.pipeline import Pipeline
 
 STORED = Path(__file__).with_name("stored")
@@ -24,8 +24,9 @@ OLD_VALID = ["--layers=1,2,3", "--alpha=1.5", "--beta=0.1", "--space=logit", "--
 def run(tmp_path, monkeypatch):
     shutil.copytree(STORED, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    load = Pipeline.load
+    load, describe = Pipeline.load, checkpoints.describe_checkpoint
     monkeypatch.setattr(Pipeline, "load", lambda name, **options: load("model", **options))
+    monkeypatch.setattr(checkpoints, "describe_checkpoint", lambda name: describe("model"))
     return tmp_path / "run"
 
 

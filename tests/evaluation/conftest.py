@@ -4,8 +4,8 @@ import json
 import pytest
 from PIL import Image
 
-from valid_ext.evaluation.benchmark import Question
-from valid_ext.evaluation.pope import Pope
+from valid_ext.evaluation.benchmarks.pope import Pope
+from valid_ext.evaluation.benchmarks.suite import Question
 
 
 @pytest.fixture

@@ -3,8 +3,8 @@ import json
 import pytest
 
 from valid_ext.errors import InputError
-from valid_ext.evaluation import amber
-from valid_ext.evaluation.answers import read_answers
+from valid_ext.evaluation.answers.replies import read_answers
+from valid_ext.evaluation.benchmarks import amber
 
 TRUTHS = [
     ("generative", ["sky"]),

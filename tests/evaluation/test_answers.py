@@ -1,9 +1,9 @@
 import pytest
 
 from valid_ext.errors import InputError
-from valid_ext.evaluation.answers import read_answers
-from valid_ext.evaluation.benchmark import Question
-from valid_ext.evaluation.pope import Pope
+from valid_ext.evaluation.answers.replies import read_answers
+from valid_ext.evaluation.benchmarks.pope import Pope
+from valid_ext.evaluation.benchmarks.suite import Question
 
 
 @pytest.mark.parametrize(
@@ -32,17 +32,20 @@ def test_a_wrong_id_is_named(write, make_suite, ids, message):
         read_answers(write("answers", [{"question_id": i, "text": "No"} for i in ids]), make_suite([1, 0]))
 
 
-def test_answers_without_ids_must_line_up(write, make_suite):
+def test_answers_without_ids_go_by_their_questions_or_else_by_position(write, make_suite):
     suite = make_suite([1, 0])
-    rows = [{"question": question.text, "answer": "No"} for question in reversed(suite.questions)]
+    rows = [{"question": q.text, "answer": f"No {q.id}"} for q in reversed(suite.questions)]
+    assert read_answers(write("answers", rows), suite).replies.texts == ["No 1", "No 2"]
     with pytest.raises(InputError, match="answers:1: answers 'Is there a thing 2"):
-        read_answers(write("answers", rows), suite)
+        read_answers(write("answers", rows[:1] * 2), suite)
     with pytest.raises(InputError, match="1 answers for 2 questions"):
-        read_answers(write("answers", rows[:1]), suite)
+        read_answers(write("answers", [{"answer": "No"}]), suite)
 
 
 def test_partial_keeps_the_answered_questions(write, make_suite):
-    suite, answers = read_answers(write("a", [{"question_id": 2, "text": "No"}]), make_suite([1, 0]), True)
+    suite, answers, *_ = read_answers(
+        write("a", [{"question_id": 2, "text": "No"}]), make_suite([1, 0]), True
+    )
     assert ([question.id for question in suite.questions], answers.texts) == ([2], ["No"])
 
 

@@ -4,8 +4,8 @@ from PIL import Image
 
 from tests.models import processors
 from valid_ext import MaskOnly
-from valid_ext.evaluation.asking import Asker
-from valid_ext.evaluation.benchmark import Question
+from valid_ext.evaluation.benchmarks.suite import Question
+from valid_ext.evaluation.runs.runner import BenchmarkRunner
 from valid_ext.hf.pipeline import Pipeline
 
 
@@ -20,7 +20,7 @@ def large(tmp_path_factory):
 def test_a_large_photo_is_held_small_and_read_the_same(large, family, monkeypatch):
     pipeline = processors.pipeline(family)
     monkeypatch.setattr(Pipeline, "streams", lambda self, method, photos, *rest: photos)
-    [held] = Asker(pipeline, yes_no=True).streams(MaskOnly(), [large])
+    [held] = BenchmarkRunner(pipeline, yes_no=True).streams(MaskOnly(), [large])
     assert held.size == (1368, 1026)
     ours, whole = (pipeline.inputs([photo], [large.text]) for photo in (held, large.open()))
     assert torch.equal(ours["input_ids"], whole["input_ids"])
@@ -29,8 +29,8 @@ def test_a_large_photo_is_held_small_and_read_the_same(large, family, monkeypatc
 
 def test_a_photo_is_left_alone_if_it_is_small_or_the_model_reads_most_of_it():
     pipeline = processors.pipeline("llava")
-    assert Asker(pipeline, yes_no=True).reduced((1920, 1080)) is None
+    assert BenchmarkRunner(pipeline, yes_no=True).reduced((1920, 1080)) is None
     pipeline = processors.pipeline("smolvlm")
     pipeline.processor.image_processor.max_image_size = {"longest_edge": 1200}
-    asker = Asker(pipeline, yes_no=True)
-    assert [asker.reduced(size) for size in [(1600, 1600), (2400, 1800)]] == [None, (1600, 1200)]
+    runner = BenchmarkRunner(pipeline, yes_no=True)
+    assert [runner.reduced(size) for size in [(1600, 1600), (2400, 1800)]] == [None, (1600, 1200)]

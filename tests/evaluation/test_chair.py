@@ -3,11 +3,11 @@ import json
 import pytest
 
 from valid_ext.errors import InputError
-from valid_ext.evaluation import chair
-from valid_ext.evaluation.answers import read_answers
-from valid_ext.evaluation.benchmark import Replies
-from valid_ext.evaluation.compare import compare
-from valid_ext.evaluation.mentions import Vocabulary
+from valid_ext.evaluation.answers.replies import read_answers
+from valid_ext.evaluation.benchmarks import chair
+from valid_ext.evaluation.benchmarks.mentions import Vocabulary
+from valid_ext.evaluation.benchmarks.suite import Replies
+from valid_ext.evaluation.comparing.compare import compare
 
 SYNONYMS = """person, man, baby, passenger, gentleman, thief, grandchild
 dog,  puppy
@@ -48,7 +48,7 @@ def files(write):
     ],
 )
 def test_mentions(files, caption, classes):
-    assert Vocabulary(files[1]).mentions(caption) == classes
+    assert Vocabulary.read(files[1]).mentions(caption) == classes
 
 
 def test_scores(files):
@@ -70,7 +70,7 @@ def test_reference_captions_add_to_the_truth(files, write):
 
 def test_captions_are_matched_by_image_id(files, write):
     path = write("answers", [{"question_id": 1, "image_id": 2, "caption": "A bus."}])
-    suite, captions = read_answers(path, chair.load(*files)[0], partial=True)
+    suite, captions, *_ = read_answers(path, chair.load(*files)[0], partial=True)
     assert suite.score(*captions)["chair_i"] == 100
 
 

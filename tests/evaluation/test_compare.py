@@ -2,8 +2,8 @@ import json
 
 import pytest
 
-from valid_ext.evaluation import compare as comparing
-from valid_ext.evaluation.benchmark import Replies
+from valid_ext.evaluation.benchmarks.suite import Replies
+from valid_ext.evaluation.comparing import compare as comparing
 
 
 def compare(suite, texts, baseline):

@@ -6,10 +6,10 @@ import torch
 
 from tests.models import processors
 from valid_ext import VCD, MaskOnly, VaLiD
-from valid_ext.evaluation.asking import Asker
-from valid_ext.evaluation.benchmark import Question, Replies
-from valid_ext.evaluation.compare import compare
-from valid_ext.evaluation.margins import auroc, method_margins
+from valid_ext.evaluation.benchmarks.margins import auroc, method_margins
+from valid_ext.evaluation.benchmarks.suite import Question, Replies
+from valid_ext.evaluation.comparing.compare import compare
+from valid_ext.evaluation.runs.runner import BenchmarkRunner
 
 RANDOM = np.random.default_rng(0)
 LABELS = RANDOM.random(60) < 0.5
@@ -51,13 +51,13 @@ def test_the_margin_is_the_methods_own_and_costs_no_forward(method, tmp_path):
     asked = [
         Question(i, "a", text, True, photo=tmp_path / "a.png") for i, text in enumerate(["dog", "a cat"])
     ]
-    asker = Asker(pipeline, yes_no=True, max_new_tokens=2)
+    runner = BenchmarkRunner(pipeline, yes_no=True, max_new_tokens=2)
     with pipeline.model.get_output_embeddings().register_forward_hook(lambda *_: forwards.append(1)):
-        margins = asker.answers(method, asked).margins
+        margins = runner.answers(method, asked).margins
         with_margins = len(forwards)
-        pipeline.answers(asker.streams(method, asked), max_new_tokens=2)
+        pipeline.answers(runner.streams(method, asked), max_new_tokens=2)
     assert len(forwards) == 2 * with_margins > 0
     if method.beta == 0:
-        streams = asker.streams(method, asked)
-        yes, no = asker.yes_and_no(streams.method.contrast(*streams.step(), 0)).unbind(-1)
+        streams = runner.streams(method, asked)
+        yes, no = runner.yes_and_no(streams.method.contrast(*streams.step(), 0)).unbind(-1)
         torch.testing.assert_close(torch.tensor(margins), yes - no)

@@ -4,12 +4,12 @@ import pytest
 from PIL import Image
 
 from valid_ext.errors import InputError
-from valid_ext.evaluation import mme
-from valid_ext.evaluation.benchmark import Replies, check_photos
-from valid_ext.evaluation.cells import Answer
-from valid_ext.evaluation.compare import compare
-from valid_ext.evaluation.pope import pool
-from valid_ext.evaluation.runs import Run
+from valid_ext.evaluation.answers.mme_results import read_results
+from valid_ext.evaluation.benchmarks import mme
+from valid_ext.evaluation.benchmarks.pope import pool
+from valid_ext.evaluation.benchmarks.suite import Answer, Replies, check_photos
+from valid_ext.evaluation.comparing.compare import compare
+from valid_ext.evaluation.runs.folder import Run
 
 PAIR = "Is it red?\tYes\r\n\r\nIs it blue?\tno"
 ANSWERS = ["Yes", "No", "yes,\tit\nis", "\n\n\n\nno", "Yes", "No"]
@@ -51,10 +51,10 @@ def test_a_runs_result_files_score_the_same(release, tmp_path):
         for q, text in zip(suite.questions, ANSWERS, strict=True)
     )
     cell.finish()
-    read, answers = mme.read_results(tmp_path / "run/plain")
+    read, answers, *_ = read_results(tmp_path / "run/plain")
     assert read.score(*answers) == suite.score(ANSWERS)
     with pytest.raises(InputError, match=r"none of MME's tasks.*try .*run/plain"):
-        mme.read_results(tmp_path / "run")
+        read_results(tmp_path / "run")
 
 
 def test_two_photos_for_one_question_file_are_refused(release):
@@ -89,7 +89,7 @@ def test_a_missing_photo_is_reported(release):
 )
 def test_bad_result_lines_are_reported(write, text, message):
     with pytest.raises(InputError, match=message):
-        mme.read_results(write("results/OCR.txt", text).parent)
+        read_results(write("results/OCR.txt", text).parent)
 
 
 def test_a_hub_copy_matches_the_release(release, write_copy):

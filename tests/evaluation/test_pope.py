@@ -4,8 +4,8 @@ import pytest
 from PIL import Image
 
 from valid_ext.errors import InputError
-from valid_ext.evaluation import pope
-from valid_ext.evaluation.benchmark import check_photos
+from valid_ext.evaluation.benchmarks import pope
+from valid_ext.evaluation.benchmarks.suite import check_photos
 
 
 def row(question_id, image="a.png", label="yes"):

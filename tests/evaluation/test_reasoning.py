@@ -2,8 +2,8 @@ from dataclasses import replace
 
 import pytest
 
-from valid_ext.evaluation import chair
-from valid_ext.evaluation.reasoning import final_answer
+from valid_ext.evaluation.benchmarks import chair
+from valid_ext.evaluation.benchmarks.reasoning import final_answer
 
 
 @pytest.mark.parametrize(

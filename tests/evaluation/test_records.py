@@ -1,8 +1,8 @@
 import pytest
 
 from valid_ext.errors import InputError
-from valid_ext.evaluation import records
-from valid_ext.evaluation.records import Record, read_records
+from valid_ext.evaluation.readers import records
+from valid_ext.evaluation.readers.records import Record, read_records
 
 
 @pytest.mark.parametrize(

@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from valid_ext.errors import InputError
-from valid_ext.evaluation.answers import read_answers
-from valid_ext.evaluation.cells import Answer
-from valid_ext.evaluation.runs import Run
+from valid_ext.evaluation.answers.replies import read_answers
+from valid_ext.evaluation.benchmarks.suite import Answer
+from valid_ext.evaluation.runs.folder import Run
 
 SETTINGS = {"model": "tiny", "layers": (1, 2)}
 PLAIN = {"plain": {"alpha": 0, "seeds": [0]}}
@@ -79,8 +79,8 @@ def test_a_merge_that_fails_at_any_step_loses_nothing(open_cell, suite, monkeypa
 
 WRITER = """
 import pickle, sys
-from valid_ext.evaluation.cells import Answer
-from valid_ext.evaluation.runs import Run
+from valid_ext.evaluation.benchmarks.suite import Answer
+from valid_ext.evaluation.runs.folder import Run
 folder, suite = pickle.load(sys.stdin.buffer)
 run = Run(folder, {}, [suite])
 run.open({"plain": {"seeds": [0]}})

@@ -3,10 +3,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from valid_ext.evaluation.benchmark import Question, Replies
-from valid_ext.evaluation.layers import summarise
-from valid_ext.evaluation.pope import Pope
-from valid_ext.evaluation.selection import select, select_bias
+from valid_ext.evaluation.analysis.layers import summarise
+from valid_ext.evaluation.benchmarks.pope import Pope
+from valid_ext.evaluation.benchmarks.suite import Question, Replies
+from valid_ext.evaluation.comparing.selection import select, select_bias
 
 SUITE = Pope("toy", [Question(i, f"{i // 2}.jpg", "?", i % 2 == 0) for i in range(20)])
 TRUTH, FALSE = ["Yes", "No"] * 10, ["No", "Yes"] * 10

@@ -2,10 +2,10 @@ from dataclasses import replace
 
 import pytest
 
-from valid_ext.evaluation.amber import Amber
-from valid_ext.evaluation.mme import Mme
-from valid_ext.evaluation.pope import Pope
-from valid_ext.evaluation.yes_no import meaning
+from valid_ext.evaluation.benchmarks.amber import Amber
+from valid_ext.evaluation.benchmarks.mme import Mme
+from valid_ext.evaluation.benchmarks.pope import Pope
+from valid_ext.evaluation.benchmarks.yes_no import meaning
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,10 @@ import re
 
 import click
 
-from valid_ext.cli.evaluate import evaluate
+from valid_ext.cli.evaluate import caption, evaluate
 from valid_ext.cli.generate import check, generate
 from valid_ext.cli.inspection import inspect
+from valid_ext.cli.report import report
 from valid_ext.cli.score import score
 from valid_ext.cli.terminal import echo, printable
 from valid_ext.cli.tune import tune
@@ -20,7 +21,7 @@ def valid() -> None:
     """Reduce a vision-language model's hallucinations while decoding, and measure the effect."""
 
 
-for _command in (generate, check, evaluate, score, tune, inspect):
+for _command in (generate, check, caption, evaluate, score, report, tune, inspect):
     valid.add_command(_command)
 
 

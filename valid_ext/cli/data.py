@@ -2,105 +2,110 @@
 
 import functools
 from collections.abc import Callable, Iterable
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import click
 
 from valid_ext.cli.options import COUNT, FILE, FOLDER, Decorator, together
 
-if TYPE_CHECKING:
-    from valid_ext.evaluation.benchmark import Suite
-
-lenient_option = click.option(
-    "--lenient", is_flag=True, help="Read answers as a person would, not by the official rule."
-)
-_amber_labels = together(
-    click.option("--annotations", type=FILE, help="AMBER's annotations, unless the questions hold labels."),
-    click.option(
-        "--positive",
-        type=click.Choice(["no", "yes"], case_sensitive=False),
-        default="no",
-        help="The positive class: AMBER's scorer takes no, the VaLiD authors' takes yes.",
-    ),
-)
-amber_options = together(
-    click.option("--questions", type=FILE, required=True, help="AMBER's queries, with or without labels."),
-    _amber_labels,
-)
-chair_options = together(
-    click.option("--instances", type=FILE, required=True, help="COCO's instances file."),
-    click.option("--synonyms", type=FILE, required=True, help="CHAIR's synonym list."),
-    click.option("--captions", type=FILE, help="COCO's reference captions, which published figures use."),
-)
-
-
-def _questions(what: str, kind: Any = str) -> Decorator:
-    return click.option(
-        "--questions", type=kind, metavar="FILE", multiple=True, required=True, help=f"{what} Repeatable."
-    )
-
-
-def _images(required: bool) -> Decorator:
-    return click.option("--images", type=FOLDER, required=required, help="The folder of photos.")
-
-
-# By the name of its module in valid_ext.evaluation: a line of help, and options named as `load`'s arguments.
-_BENCHMARKS: dict[str, tuple[Any, ...]] = {
-    "pope": (
-        "Is this object in the photo?",
-        _questions("A POPE file, or a Hugging Face copy."),
-        _images(False),
-        lenient_option,
-    ),
-    "mme": (
-        "MME's paired yes/no questions.",
-        _questions("MME's folder, or a Hugging Face copy."),
-        lenient_option,
-    ),
-    "amber": (
-        "AMBER's yes/no part.",
-        _questions("AMBER's queries.", FILE),
-        _amber_labels,
-        _images(True),
-        lenient_option,
-    ),
-    "chair": ("Objects that captions invent.", chair_options, _images(True)),
+# By the name under which `valid_ext.evaluation.load` takes each.
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "questions": {
+        "metavar": "FILE",
+        "multiple": True,
+        "help": "A question file, MME's folder, or a Hugging Face copy of POPE or MME. Repeatable.",
+    },
+    "images": {"type": FOLDER, "help": "The folder of photos."},
+    "annotations": {"type": FILE, "help": "AMBER's annotations, unless the questions hold labels."},
+    "positive": {
+        "type": click.Choice(["no", "yes"], case_sensitive=False),
+        "default": "no",
+        "help": "The positive class: AMBER's scorer takes no, the VaLiD authors' takes yes.",
+    },
+    "lenient": {"is_flag": True, "help": "Read answers as a person would, not by the official rule."},
+    "instances": {"type": FILE, "help": "COCO's instances file."},
+    "synonyms": {"type": FILE, "help": "CHAIR's synonym list."},
+    "captions": {"type": FILE, "help": "COCO's reference captions, which published figures use."},
+    "photos": {
+        "type": FILE,
+        "help": "The photos to use: a list of ids or file names, or another's captions.",
+    },
+    "photo_field": {"metavar": "NAME", "help": "The column that names the photo."},
+    "question_field": {"metavar": "NAME", "help": "The column that holds the question."},
+    "label_field": {"metavar": "NAME", "help": "The column that holds the right answer."},
 }
-_LOADED = ("annotations", "captions", "images", "instances", "lenient", "positive", "synonyms")
 
 
-def for_benchmarks(group: click.Group, *options: Decorator, names: Iterable[str] = _BENCHMARKS) -> Decorator:
-    """Add a function to `group` as a command for each benchmark. It gets `suites`, whose photos all open."""
+class Benchmark(NamedTuple):
+    summary: str
+    required: tuple[str, ...]
+    optional: tuple[str, ...]
 
-    def decorate(function: Callable[..., None]) -> Any:
-        for name in names:
-            summary, *own = _BENCHMARKS[name]
-            limit = click.option("--limit", type=COUNT, help="Use only each file's first so many photos.")
-            command = together(*own, limit, *options)(_loading(name, function))
-            group.command(name, help=f"{summary}\n\n{function.__doc__}")(command)
-        return function
+
+BENCHMARKS = {
+    "pope": Benchmark("Is this object in the photo?", ("questions",), ("images", "lenient")),
+    "mme": Benchmark("MME's paired yes/no questions.", ("questions",), ("lenient",)),
+    "amber": Benchmark(
+        "AMBER's yes/no part.", ("questions",), ("annotations", "positive", "images", "lenient")
+    ),
+    "chair": Benchmark(
+        "Objects that captions invent.", ("instances", "synonyms"), ("captions", "photos", "images")
+    ),
+    "custom": Benchmark(
+        "Your own table of photo, question and, if you have it, answer.",
+        ("questions",),
+        ("images", "photo_field", "question_field", "label_field"),
+    ),
+}
+
+
+def data_options(required: Iterable[str] = (), optional: Iterable[str] = ()) -> Decorator:
+    """Hands a command these options as one dictionary, `data`."""
+    names = dict.fromkeys(required, True) | dict.fromkeys(optional, False)
+    options = [
+        click.option(f"--{n.replace('_', '-')}", required=needed, **_OPTIONS[n])
+        for n, needed in names.items()
+    ]
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        @functools.wraps(function)
+        def command(**given: Any) -> Any:
+            data = {name: given.pop(name) for name in names}
+            return function(data=data, **given)
+
+        return together(*options)(command)
 
     return decorate
 
 
-def _loading(name: str, function: Callable[..., None]) -> Callable[..., None]:
-    @functools.wraps(function)
-    def command(limit: int | None, questions: Iterable[str | Path] = (), **given: Any) -> None:
-        from importlib import import_module
+limit_option = click.option("--limit", type=COUNT, help="Use only each file's first so many photos.")
 
-        from valid_ext.evaluation.benchmark import check_photos
 
-        files = {key: given.pop(key) for key in _LOADED if key in given}
-        load = functools.partial(import_module(f"valid_ext.evaluation.{name}").load, **files)
-        suites: list[Suite] = (
-            [suite for source in dict.fromkeys(questions) for suite in load(source)] if questions else load()
-        )
-        suites = [suite.first_photos(limit) for suite in suites] if limit else suites
-        check_photos(suites)
-        function(suites=suites, **given)
+def load_with_photos(benchmark: str, limit: int | None, **data: Any) -> list[Any]:
+    """The suites, once all their photos have opened."""
+    from valid_ext.evaluation.benchmarks.catalogue import load
+    from valid_ext.evaluation.benchmarks.suite import check_photos
 
-    return command
+    suites = load(benchmark, limit=limit, **data)
+    check_photos(suites)
+    return suites
+
+
+def for_benchmarks(group: click.Group, *options: Decorator, names: Iterable[str] = BENCHMARKS) -> Decorator:
+    """Add a function to `group` as a command for each benchmark. It gets `suites`, whose photos all open."""
+
+    def decorate(function: Callable[..., None]) -> Any:
+        for name in names:
+
+            def command(data: dict[str, Any], limit: int | None, name: str = name, **given: Any) -> None:
+                function(suites=load_with_photos(name, limit, **data), **given)
+
+            summary, *own = BENCHMARKS[name]
+            whole = together(data_options(*own), limit_option, *options)(command)
+            group.command(name, help=f"{summary}\n\n{function.__doc__}")(whole)
+        return function
+
+    return decorate
 
 
 asking_options = together(

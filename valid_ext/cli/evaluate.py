@@ -1,26 +1,29 @@
-"""`valid eval`: several methods on one benchmark, side by side."""
+"""`valid eval`: several methods on one benchmark, side by side. `valid caption`: a folder of photos."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
-from valid_ext.cli.data import asking_options, for_benchmarks
+from valid_ext.cli.data import asking_options, for_benchmarks, limit_option, load_with_photos
 from valid_ext.cli.options import (
     COUNT,
+    FOLDER,
     METHOD_HELP,
+    Command,
+    Decorator,
     Group,
     Listed,
     MethodChoice,
     ModelChoice,
     method_options,
     model_options,
-    progress,
+    together,
 )
 from valid_ext.cli.terminal import echo
 
 if TYPE_CHECKING:
-    from valid_ext.evaluation.benchmark import Suite
+    from valid_ext.evaluation.benchmarks.suite import Suite
 
 
 @click.group("eval", cls=Group)
@@ -28,76 +31,84 @@ def evaluate() -> None:
     """Compare decoding methods on a benchmark."""
 
 
+def _run_options(methods: str) -> Decorator:
+    return together(
+        click.option(
+            "--out", type=click.Path(file_okay=False, path_type=Path), required=True, help="The run's folder."
+        ),
+        click.option("--methods", metavar="A,B,...", default=methods, help=METHOD_HELP),
+        click.option(
+            "--sample", is_flag=True, help="Sample at temperature 1 from the top 50, in place of greedy."
+        ),
+        click.option(
+            "--seeds", type=Listed(click.INT), default="0", help="Methods that use chance run once for each."
+        ),
+        click.option(
+            "--max-new-tokens",
+            type=COUNT,
+            help="[default: 8 for a yes or no, 256 for a caption; 2048 more to reason]",
+        ),
+        asking_options,
+        model_options,
+        method_options,
+    )
+
+
 @for_benchmarks(
     evaluate,
-    click.option(
-        "--out", type=click.Path(file_okay=False, path_type=Path), required=True, help="The run's folder."
-    ),
-    click.option(
-        "--methods",
-        metavar="A,B,...",
-        default="plain,valid",
-        help=METHOD_HELP,
-    ),
+    _run_options("plain,valid"),
     click.option(
         "--controls", is_flag=True, help="Add greedy, sampling, the mask alone and a tuned yes-bias."
     ),
     click.option(
-        "--sample", is_flag=True, help="Sample at temperature 1 from the top 50, in place of greedy."
-    ),
-    click.option(
-        "--seeds", type=Listed(click.INT), default="0", help="Methods that use chance run once for each."
-    ),
-    click.option(
         "--protocol", type=click.Choice(["paper"]), help="The paper's prompt, sampling, layers and rule."
     ),
-    click.option(
-        "--max-new-tokens",
-        type=COUNT,
-        help="[default: 8 for a yes or no, 256 for a caption; 2048 more to reason]",
-    ),
-    asking_options,
-    model_options,
-    method_options,
 )
-def run(
+def run(suites: list["Suite"], out: Path, **options: Any) -> None:
+    """A run that was stopped goes on from where it was. Under torchrun, the processes share the work."""
+    if _answer(suites, out, **options):
+        echo(f"Answers and results.json are in {out}")
+
+
+@click.command(cls=Command)
+@click.argument("folder", type=FOLDER)
+@click.option("--prompt", default="Describe this image.", help="What to ask about each photo.")
+@limit_option
+@_run_options("valid")
+def caption(folder: Path, prompt: str, limit: int | None, out: Path, **options: Any) -> None:
+    """Caption every photo in FOLDER to JSON Lines. As `valid eval`, it resumes and takes torchrun."""
+    if _answer(load_with_photos("folder", limit, images=folder, prompt=prompt), out, **options):
+        for path in sorted(out.rglob("captions.jsonl")):
+            echo(f"Captions are in {path}")
+
+
+def _answer(
     suites: list["Suite"],
     out: Path,
     methods: str,
-    controls: bool,
     sample: bool,
     seeds: tuple[int, ...],
-    protocol: str | None,
     max_new_tokens: int | None,
     suffix: str | None,
     batch_size: int,
     model: ModelChoice,
     choice: MethodChoice,
-) -> None:
-    """A run that was stopped goes on from where it was. Under torchrun, the processes share the work."""
+    controls: bool = False,
+    protocol: str | None = None,
+) -> bool:
+    """True in the process that has printed the tables."""
     from valid_ext.cli.tables import print_tables
-    from valid_ext.evaluation.asking import PAPER_SUFFIX, Asker
-    from valid_ext.evaluation.experiment import Arm, Experiment, control_arms
-    from valid_ext.methods import MaskOnly
+    from valid_ext.evaluation.runs.experiment import Experiment, arms_for
+    from valid_ext.evaluation.runs.runner import PAPER_SUFFIX, BenchmarkRunner
 
     paper, yes_no = protocol == "paper", suites[0].yes_no
-    sample = sample or paper
     if paper and yes_no and suffix is None:
         suffix = PAPER_SUFFIX
     built = choice.build(methods, yes_no=yes_no, paper=paper)
-    if controls or "plain" in built:  # it comes first
-        built = {"plain": MaskOnly(0.0)} | built
-    arms = {name: Arm(method, sample) for name, method in built.items()}
-    pipeline = model.load()
-    if controls:
-        valid = (
-            method for name, method in built.items() if name.partition("(")[0] == "valid" and "+" not in name
-        )
-        beta = next(valid, MaskOnly()).resolve(pipeline.architecture).rule()["beta"]
-        arms |= control_arms(sample, yes_no, beta)
-    asker = Asker(pipeline, yes_no, suffix, max_new_tokens, batch_size)
-    experiment = Experiment(out, model.record(pipeline), asker, suites, arms, seeds)
-    if experiment.answer(progress):
+    runner = BenchmarkRunner(model.load(), yes_no, suffix, max_new_tokens, batch_size)
+    arms = arms_for(built, runner, sample or paper, controls)
+    experiment = Experiment(out, model.record(runner.pipeline), runner, suites, arms, seeds)
+    if reports := experiment.answer():
         for comparison in experiment.report():
             print_tables(comparison.tables(), comparison.notes)
-        echo(f"Answers and results.json are in {out}")
+    return reports

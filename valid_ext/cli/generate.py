@@ -1,6 +1,7 @@
 """`valid generate` and `valid check`: one photo through one model."""
 
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -50,7 +51,7 @@ def generate(
     photo = open_photo(image)
     methods = dict([("plain", MaskOnly(0.0))] * compare + [choice.build_one(method)])
     pipeline = model.load()
-    settings = {"max_new_tokens": max_new_tokens, "seeds": [seed]}
+    settings: dict[str, Any] = {"max_new_tokens": max_new_tokens, "seeds": [seed]}
     if temperature:
         settings |= {"do_sample": True, "temperature": temperature, "top_k": 0}
     if not compare:

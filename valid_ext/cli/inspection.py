@@ -2,7 +2,7 @@
 
 import json
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -16,15 +16,15 @@ from valid_ext.cli.options import (
     method_options,
     model_options,
     photo_arguments,
-    progress,
     refuse_to_replace,
 )
 from valid_ext.cli.terminal import echo
 from valid_ext.errors import InputError
 
 if TYPE_CHECKING:
-    from valid_ext.evaluation.benchmark import Suite
+    from valid_ext.evaluation.benchmarks.suite import Suite
 
+_PICTURES = ("png", "svg")
 _out = click.option(
     "--out",
     type=click.Path(file_okay=False, path_type=Path),
@@ -38,10 +38,12 @@ def inspect() -> None:
     """Draw what each vision layer predicts."""
 
 
-def _save(paths: list[Path], *contents: bytes | str) -> None:
+def _save(paths: list[Path], numbers: dict[str, Any], *figures: Any) -> None:
     from valid_ext.evaluation.files import write_whole
+    from valid_ext.evaluation.reports.drawing import rendered
 
-    for path, content in zip(paths, contents, strict=True):
+    pictures = [rendered(figure, kind) for figure in figures for kind in _PICTURES]
+    for path, content in zip(paths, [json.dumps(numbers, indent=2).encode(), *pictures], strict=True):
         write_whole(path, content)
         echo(path)
 
@@ -51,25 +53,26 @@ def layers(
     suites: list["Suite"], out: Path, buckets: int, suffix: str | None, batch_size: int, model: ModelChoice
 ) -> None:
     """Entropy and accuracy by layer, and the encoding distortion rate by bucket."""
-    paths = [out / "layers.json", out / "layers.png"]
+    paths = [out / f"layers.{kind}" for kind in ("json", *_PICTURES)]
     refuse_to_replace(*paths)
 
-    from valid_ext.evaluation.asking import Asker
-    from valid_ext.evaluation.charts import layers_chart
-    from valid_ext.evaluation.layers import survey
-    from valid_ext.evaluation.pope import pool
-    from valid_ext.evaluation.preflight import check_items
+    from valid_ext.evaluation.analysis.charts import layers_chart
+    from valid_ext.evaluation.analysis.layers import survey
+    from valid_ext.evaluation.benchmarks.pope import pool
+    from valid_ext.evaluation.runs.preflight import check_items
+    from valid_ext.evaluation.runs.progress import progress
+    from valid_ext.evaluation.runs.runner import BenchmarkRunner
 
-    asker = Asker(model.load(), True, suffix, 1, batch_size)
-    asker.require_first_token("valid inspect")
-    check_items(asker, suites)
+    runner = BenchmarkRunner(model.load(), True, suffix, 1, batch_size)
+    runner.require_first_token("valid inspect")
+    check_items(runner, suites)
     found = survey(
-        asker,
-        asker.pipeline.architecture,
+        runner,
+        runner.pipeline.architecture,
         buckets,
-        progress(asker.batches(pool(suites).questions), "every layer"),
+        progress(runner.batches(pool(suites).questions), "every layer"),
     )
-    _save(paths, json.dumps(found, indent=2), layers_chart(found, model.model))
+    _save(paths, found, layers_chart(found, model.model))
 
 
 @inspect.command()
@@ -77,7 +80,7 @@ def layers(
 @_out
 @click.option("--max-new-tokens", type=click.IntRange(1, 512), default=40, help="The steps to draw.")
 @click.option(
-    "--step", type=COUNT, help="The step to draw in detail.  [default: where the contrast did most]"
+    "--step", type=COUNT, help="The step to draw in detail.  [default: where the contrast mattered most]"
 )
 @model_options
 @method_option
@@ -97,23 +100,24 @@ def photo(
 
     picture = open_photo(image)
     chosen = choice.build_one(method)[1]
-    paths = [out / "steps.png", out / "step.png"]
+    paths = [
+        out / "steps.json",
+        *(out / f"{name}.{kind}" for name in ("steps", "step") for kind in _PICTURES),
+    ]
     refuse_to_replace(*paths)
     pipeline = model.load()
 
-    from valid_ext.evaluation.charts import step_chart, steps_chart
+    from valid_ext.evaluation.analysis.charts import step_chart, steps_chart
+    from valid_ext.evaluation.analysis.steps import describe_steps
     from valid_ext.hf.trace import Step
 
     trace: list[Step] = []
-    echo(
-        pipeline.answers(
-            pipeline.streams(chosen, [picture], [prompt]), max_new_tokens=max_new_tokens, trace=trace
-        )[0]
-    )
+    streams = pipeline.streams(chosen, [picture], [prompt])
+    [answer] = pipeline.answers(streams, max_new_tokens=max_new_tokens, trace=trace)
+    echo(answer)
     if step and step > len(trace):
         raise InputError(f"--step must be at most {len(trace)}, where this answer ends")
-    step = step or 1 + max(
-        range(len(trace)), key=lambda i: float(trace[i].before[0, 0] - trace[i].after[0, 0])
+    found = describe_steps(trace, pipeline.processor.tokenizer.decode, prompt, answer)
+    _save(
+        paths, found, steps_chart(found, picture), step_chart(found, step or found["mattered_most"], picture)
     )
-    decode = pipeline.processor.tokenizer.decode
-    _save(paths, steps_chart(trace, decode, prompt), step_chart(trace[step - 1], step, decode))

@@ -5,15 +5,14 @@ import functools
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from valid_ext.cli.terminal import printable
 from valid_ext.errors import InputError
-from valid_ext.evaluation.processes import place
+from valid_ext.evaluation.runs.processes import place
 
 if TYPE_CHECKING:
     from valid_ext.hf.pipeline import Pipeline
@@ -117,15 +116,9 @@ class ModelChoice:
 
     def record(self, pipeline: "Pipeline") -> dict[str, Any]:
         """What of the model decides its answers."""
-        from valid_ext.evaluation.checkpoints import describe_checkpoint
+        from valid_ext.evaluation.runs.checkpoints import describe_model
 
-        name = str(Path(self.model).resolve()) if Path(self.model).is_dir() else self.model
-        found = {
-            "model": name,
-            "dtype": str(pipeline.dtype).removeprefix("torch."),
-            "checkpoint": describe_checkpoint(pipeline.model.name_or_path),
-        }
-        return {key: value for key, value in dataclasses.asdict(self).items() if key != "device"} | found
+        return describe_model(self.model, pipeline, self.image_splitting)
 
 
 _loading = together(
@@ -224,19 +217,3 @@ method_options = bundled(
 )
 method_option = click.option("--method", metavar="METHOD", default="valid", help=METHOD_HELP)
 photo_arguments = together(click.argument("image", type=FILE), click.argument("prompt"))
-
-
-def progress(batches: Sequence[Sequence[Any]], label: str) -> Iterator[Any]:
-    """Yield the batches, showing on a terminal's standard error how many of their items are done."""
-    from rich.console import Console
-    from rich.markup import escape
-    from rich.progress import MofNCompleteColumn, Progress
-
-    console = Console(stderr=True)
-    hidden = not console.is_terminal or place()[0] != 0
-    columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-    with Progress(*columns, console=console, transient=True, disable=hidden, redirect_stdout=False) as bar:
-        task = bar.add_task(escape(printable(label)), total=sum(map(len, batches)))
-        for batch in batches:
-            yield batch
-            bar.advance(task, len(batch))

@@ -1,16 +1,10 @@
-"""Text on its way to a terminal. Names, ids and a model's answers are shown, never obeyed."""
-
-import re
+"""Text on its way to a terminal."""
 
 import click
 
-# Control characters other than tab and newline, marks that reorder a line, and halves of a surrogate pair.
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+from valid_ext.evaluation.text import printable
 
-
-def printable(text: object) -> str:
-    r"""The text with those characters spelt out, as in `\x1b`."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], str(text))
+__all__ = ["echo", "printable"]
 
 
 def echo(text: object, *, err: bool = False, nl: bool = True) -> None:

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import takewhile
+from itertools import groupby, takewhile
 from typing import Any, Self
 
 import torch
@@ -154,10 +154,20 @@ class Pipeline:
                 return streams
         return start(photos, questions, self.inputs(photos, questions))
 
-    def answers(self, streams: Streams, **settings: Any) -> list[str]:
-        """Each row's generated text. `settings` are those of `generate_from`."""
+    def answers(self, streams: Streams, *, keep: Sequence[str] = (), **settings: Any) -> list[str]:
+        """Each row's generated text, with no special tokens but those to `keep`.
+
+        `settings` are those of `generate_from`.
+        """
         start = 0 if streams.runner.config.is_encoder_decoder else streams.text()["input_ids"].shape[1]
-        texts = self.processor.batch_decode(
-            generate_from(streams, **settings)[:, start:], skip_special_tokens=True
-        )
-        return [text.strip() for text in texts]
+        tokenizer = self.processor.tokenizer
+        ids = {tokenizer.convert_tokens_to_ids(token): token for token in keep}
+        kept = {i: token for i, token in ids.items() if i not in (None, tokenizer.unk_token_id)}
+
+        def text(tokens: list[int]) -> str:
+            return "".join(
+                mark or tokenizer.decode(list(run), skip_special_tokens=True)
+                for mark, run in groupby(tokens, kept.get)
+            )
+
+        return [text(row).strip() for row in generate_from(streams, **settings)[:, start:].tolist()]

@@ -1,0 +1,1 @@
+"""Choosing a method's settings, and looking into its layers and steps."""

@@ -1,0 +1,1 @@
+"""Other scripts' answers, matched to a benchmark's questions."""

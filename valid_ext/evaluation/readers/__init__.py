@@ -1,0 +1,1 @@
+"""Files of records, in whichever layout people keep them."""

@@ -1,0 +1,1 @@
+"""Putting questions to a model, and the folder that keeps its answers."""

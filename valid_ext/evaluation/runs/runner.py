@@ -1,0 +1,148 @@
+"""Puts a benchmark's questions to a model."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import groupby
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from valid_ext.errors import InputError
+from valid_ext.evaluation.benchmarks import reasoning
+from valid_ext.evaluation.benchmarks.margins import method_margins
+from valid_ext.evaluation.benchmarks.suite import Question, Replies
+from valid_ext.hf.pipeline import Pipeline
+from valid_ext.hf.streams import Streams
+from valid_ext.methods import Method
+from valid_ext.photos import Size
+from valid_ext.seeds import seed_from
+
+SUFFIX = "Answer yes or no."
+PAPER_SUFFIX = "Please answer this question with one word."
+PAPER_SAMPLING = {"do_sample": True, "temperature": 1.0, "top_k": 50}
+
+
+_REASONING_TOKENS = 2048
+_LEAST_EDGE = 1024  # No photo is reduced to a shorter side than this,
+_LEAST_REDUCTION = 1.5  # nor by less than this factor.
+
+
+@dataclass(frozen=True)
+class BenchmarkRunner:
+    pipeline: Pipeline
+    yes_no: bool
+    suffix: str | None = None  # by default, yes/no questions that do not ask for a yes or no get SUFFIX
+    max_new_tokens: int | None = None
+    batch_size: int = 32
+    _reduced: dict[Size, Size | None] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    @cached_property
+    def reasons(self) -> bool:
+        """Whether the chat template starts the model's reply inside its reasoning."""
+        return reasoning.final_answer(self.pipeline.prompt("").rstrip()[-16:]) is None
+
+    @property
+    def new_tokens(self) -> int:
+        return self.max_new_tokens or (8 if self.yes_no else 256) + _REASONING_TOKENS * self.reasons
+
+    def require_first_token(self, purpose: str) -> None:
+        if not all(self._answer_tokens):
+            raise InputError(f"{purpose} needs a model that has one token for yes and one for no")
+        if self.reasons:
+            raise InputError(
+                f"{purpose} takes a reply's first token for its answer, but this model reasons first"
+            )
+
+    def batches(self, questions: Sequence[Question]) -> list[list[Question]]:
+        """In order, splitting no photo's run of questions that fits in one."""
+        size = self.batch_size if self.yes_no else max(1, self.batch_size // 2)
+        batches: list[list[Question]] = []
+        for _, group in groupby(questions, lambda question: question.image):
+            run = list(group)
+            for part in (run[i : i + size] for i in range(0, len(run), size)):
+                if not batches or len(batches[-1]) + len(part) > size:
+                    batches.append([])
+                batches[-1] += part
+        return batches
+
+    def text(self, question: Question) -> str:
+        usual = SUFFIX if self.yes_no and "yes or no" not in question.text.lower() else ""
+        return f"{question.text.strip()} {usual if self.suffix is None else self.suffix}".strip()
+
+    def trial(self, size: Size, text: str | None = None) -> dict[str, torch.Size]:
+        """The shapes of the model's inputs for a blank photo. `InputError` if it cannot take them."""
+        text = text or self.text(Question(0, "", "What is this?", False))
+        inputs = self.pipeline.inputs([Image.new("RGB", size)], [text])
+        return {name: value.shape for name, value in inputs.items() if isinstance(value, Tensor)}
+
+    def reduced(self, size: Size) -> Size | None:
+        """The size at which a batch holds a photo, if the model reads far fewer pixels than it has.
+
+        A square on its shorter side still has all the pixels read, however the processor crops or tiles.
+        """
+        if min(size) >= _LEAST_REDUCTION * _LEAST_EDGE and size not in self._reduced:
+            shapes = self.trial(size)
+            factor = min(size) / max(_LEAST_EDGE, math.sqrt(shapes["pixel_values"].numel() / 3))
+            kept, whole = 1 / factor, math.gcd(*size)
+            if whole * kept > 10:  # Exactly the same shape, as a processor may round up from it.
+                kept = math.ceil(whole * kept) / whole
+            smaller = (round(size[0] * kept), round(size[1] * kept))
+            self._reduced[size] = (
+                smaller if factor >= _LEAST_REDUCTION and self.trial(smaller) == shapes else None
+            )
+        return self._reduced.get(size)
+
+    def streams(self, method: Method, questions: Sequence[Question]) -> Streams:
+        photos = {
+            image: q.open(self.reduced(q.size())) for image, q in {q.image: q for q in questions}.items()
+        }
+        texts = [self.text(question) for question in questions]
+        return self.pipeline.streams(method, [photos[q.image] for q in questions], texts, self.new_tokens)
+
+    def answers(
+        self, method: Method, questions: Sequence[Question], seed: int = 0, sample: bool = False
+    ) -> Replies:
+        keys = (f"{seed}\0{q.key}\0{q.image}\0{q.text}".encode(errors="replace") for q in questions)
+        seeds = [seed_from(key) for key in keys]
+        settings = {"max_new_tokens": self.new_tokens, "seeds": seeds, **(PAPER_SAMPLING if sample else {})}
+        streams, margins = self.streams(method.seeded(seed), questions), None
+        if self.yes_no and not self.reasons:  # The streams keep this step, so decoding does not repeat it.
+            logits, layer_logits = streams.step()
+            margins = self.margins(logits, streams.method.contrast(logits, layer_logits, streams.steps))
+        replies = self.pipeline.answers(streams, keep=reasoning.MARKS, **settings)
+        if self.reasons:  # Without its opening mark, reasoning that was cut off would pass for an answer.
+            replies = [reasoning.OPENING + reply for reply in replies]
+        return Replies(replies, margins if all(reasoning.final_answer(r) == r for r in replies) else None)
+
+    @cached_property
+    def _answer_tokens(self) -> list[list[int]]:
+        tokenizer = self.pipeline.processor.tokenizer
+        return [
+            sorted(
+                {
+                    token
+                    for form in (word, word.title(), word.upper())
+                    for token in tokenizer.encode(form, add_special_tokens=False)
+                    + tokenizer.encode(f" {form}", add_special_tokens=False)
+                    if tokenizer.decode(token).strip().lower() == word
+                }
+            )
+            for word in ("yes", "no")
+        ]
+
+    def _likeliest(self, scores: Tensor) -> Tensor:
+        """`[..., 2]`: the score of the likeliest token for yes, and of that for no."""
+        return torch.stack([scores[..., tokens].amax(-1) for tokens in self._answer_tokens], -1).float().cpu()
+
+    def yes_and_no(self, logits: Tensor) -> Tensor:
+        """`[..., 2]`: the log-probabilities of yes and of no."""
+        return self._likeliest(logits.float().log_softmax(-1))
+
+    def margins(self, logits: Tensor, result: Tensor) -> list[float] | None:
+        """Each row's lead of yes over no, in the `result` that a method made of the model's `logits`."""
+        if not all(self._answer_tokens):  # a vocabulary in which yes or no is no single token
+            return None
+        return method_margins(self._likeliest(logits).numpy(), self._likeliest(result).numpy())
