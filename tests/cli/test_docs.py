@@ -43,6 +43,7 @@ def files(data, coco, mme, tmp_path, monkeypatch):
     for name in ("coco_pope_random", "coco_pope_popular", "coco_pope_adversarial", "pooled"):
         shutil.copy(data.questions, f"{name}.json")
     shutil.copy("instances.json", "instances_val2014.json")
+    (tmp_path / "mine.csv").write_text(blocks(ROOT / "docs/evaluation.md", "csv")[0])
     (tmp_path / "results").mkdir()
     (tmp_path / "results/existence.txt").write_text("0.png\tA dog?\tYes\tYes\n0.png\tA cat?\tNo\tYes\n")
     for name, content in {

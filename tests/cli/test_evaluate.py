@@ -3,6 +3,7 @@ import shutil
 import socket
 import subprocess
 import sys
+from xml.etree import ElementTree
 
 import pytest
 
@@ -194,9 +195,13 @@ def test_inspect(valid, data, tmp_path):
         "--out",
         tmp_path,
     )
-    assert all(
-        (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG") for name in ("layers", "steps", "step")
-    )
+    for name in ("layers", "steps", "step"):
+        assert (tmp_path / f"{name}.png").read_bytes().startswith(b"\x89PNG")
+        drawn = "".join(ElementTree.parse(tmp_path / f"{name}.svg").getroot().itertext())
+        assert (r"Is $\frac{ this$ text?" if name != "layers" else "18 questions") in drawn
+    steps = json.loads((tmp_path / "steps.json").read_text())
+    assert steps["answer"].startswith(steps["steps"][0]["after"]["token"])
+    assert f"Step {steps['mattered_most']}" in drawn
 
 
 def test_inspect_replaces_no_file(valid, data, tmp_path):

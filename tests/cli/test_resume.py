@@ -8,7 +8,7 @@ import safetensors.torch
 
 from tests.cli.folders import contents, rows, texts
 from tests.models import processors
-from valid_ext.evaluation.runs.checkpoints import same_checkpoint
+from valid_ext.evaluation.runs.checkpoints import describe_checkpoint, same_checkpoint
 
 
 def change_one_weight(model):
@@ -135,3 +135,18 @@ def test_stray_launcher_variables_skip_nothing(valid, data, tmp_path, monkeypatc
         monkeypatch.setenv(name, value)
     valid("eval", *data.pope, "--methods=plain", "--batch-size=3", "--out", tmp_path / "run")
     assert rows(tmp_path / "run")["plain"]["scores"]["questions"] == 18
+
+
+def test_an_adapter_is_known_by_its_base_model_too(saved_model, tmp_path):
+    base, adapter = shutil.copytree(saved_model("llava"), tmp_path / "base"), tmp_path / "adapter"
+    adapter.mkdir()
+    (adapter / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(base)}))
+    (adapter / "adapter_model.safetensors").write_bytes(b"weights")
+    before = describe_checkpoint(str(adapter))
+    change_one_weight(base)
+    after = describe_checkpoint(str(adapter))
+    assert "adapter_model.safetensors" in before["files"]
+    assert [name for name, _ in after["files"].items() - before["files"].items()] == [
+        "base/model.safetensors"
+    ]
+    assert not same_checkpoint(before, after)

@@ -100,3 +100,19 @@ def test_a_baseline_gives_differences_and_the_cut_short_control():
     _, row = json.loads(run(f"{command} --baseline captions.json --json"))["results"]
     assert (row["differences"]["invented"]["value"], row["cut_short"]["words"]) == (-1, 0)
     assert "captions.json cut to 0 words" in run(f"{command} --baseline captions.json")
+
+
+def test_each_captions_mentions_can_be_listed():
+    command = "chair --instances instances.json --synonyms synonyms.txt --answers captions.json --json"
+    [caption] = json.loads(run(f"{command} --mentions"))["captions"]
+    assert (caption["image_id"], caption["objects"]) == (0, ["dog"])
+    assert caption["mentions"] == [
+        {"text": "dog", "object": "dog", "start": 2, "end": 5, "invented": False},
+        {"text": "cat", "object": "cat", "start": 12, "end": 15, "invented": True},
+    ]
+
+
+def test_answers_that_are_all_the_same_get_a_warning():
+    assert "Warning" not in run(f"pope {FILES}")
+    Path("answers.jsonl").write_text(json.dumps([{"answer": text} for text in ("Yes", "yes.", "Yes!", "")]))
+    assert "Warning: every answer is the same." in run(f"pope {FILES}")

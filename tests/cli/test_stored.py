@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.cli.folders import contents, rows, texts
+from tests.cli.folders import contents, rows, snapshot, texts
 from valid_ext import VaLiD, load_settings
 from valid_ext.evaluation.runs import checkpoints, migration
 from valid_ext.hf.pipeline import Pipeline
@@ -100,3 +100,37 @@ def test_the_settings_load_and_run(valid, run):
     valid("eval", *POPE, "--settings=settings.json", "--out=tuned")
     method = json.loads(Path("tuned/valid/method.json").read_text())["method"]
     assert method == json.loads(Path("settings.json").read_text())["method"]
+
+
+def test_a_report_shows_its_saved_scores_or_with_the_data_every_measure(valid, run):
+    before, old = snapshot(run), rows(STORED / "run")
+    bare, whole = (
+        {
+            row["method"]: row
+            for row in json.loads(valid("report", "run", "--format=json", *data))["comparisons"][0]["rows"]
+        }
+        for data in ([], POPE[1:3])
+    )
+    assert within(bare, old) == old == within(whole, old)
+    assert list(bare) == list(whole) == list(old)
+    for name in ("false_yeses", "misses"):
+        assert bare["valid"]["scores"][name] == whole["valid"]["scores"][name]
+    assert "false_yeses" in whole["vcd"]["differences"]
+    valid("report", "run", "--out=bare.html")
+    valid("report", "run", *POPE[1:3], "--out=whole.html")
+    assert ["image/jpeg" in Path(f"{name}.html").read_text() for name in ("bare", "whole")] == [False, True]
+    assert "other data than is given" in valid("report", "run", POPE[1], fails=True)
+    assert snapshot(run) == before
+
+
+def test_a_report_compares_it_with_a_new_run_and_finds_methods_that_it_did_not_save(valid, run):
+    saved = json.loads((run / "results.json").read_text())
+    saved["results"]["pope"] = saved["results"]["pope"][:1]  # It kept only the last command's.
+    (run / "results.json").write_text(json.dumps(saved))
+    assert "which leave out mask-sampling, sampling, valid, vcd, yes-bias" in valid("report", "run")
+    valid("eval", *POPE, "--methods=m3id", "--out=new")
+    [found] = json.loads(valid("report", "run", "new", *POPE[1:3], "--format=json"))["comparisons"]
+    assert {row["method"] for row in found["rows"]} == {
+        "new/m3id",
+        *(f"run/{n}" for n in rows(STORED / "run")),
+    }

@@ -34,3 +34,20 @@ def test_a_photo_is_left_alone_if_it_is_small_or_the_model_reads_most_of_it():
     pipeline.processor.image_processor.max_image_size = {"longest_edge": 1200}
     runner = BenchmarkRunner(pipeline, yes_no=True)
     assert [runner.reduced(size) for size in [(1600, 1600), (2400, 1800)]] == [None, (1600, 1200)]
+
+
+def test_reasoning_marks_that_are_special_tokens_reach_the_scorer(large, monkeypatch):
+    pipeline = processors.pipeline("llava")
+    tokenizer = pipeline.processor.tokenizer
+    tokenizer.add_tokens(["[THINK]", "[/THINK]"], special_tokens=True)
+    reply = torch.tensor(
+        [tokenizer.convert_tokens_to_ids(["[THINK]", "No", "[/THINK]", "Yes", tokenizer.eos_token])]
+    )
+    monkeypatch.setattr(
+        "valid_ext.hf.pipeline.generate_from",
+        lambda streams, **_: torch.cat([streams.text()["input_ids"], reply], 1),
+    )
+    assert BenchmarkRunner(pipeline, yes_no=True).answers(MaskOnly(), [large]) == (
+        ["[THINK]No[/THINK]Yes"],
+        None,
+    )

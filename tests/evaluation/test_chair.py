@@ -100,3 +100,46 @@ def test_wrong_files_are_reported(files, write):
         chair.load(files[0], write("short.txt", "dog"))
     with pytest.raises(InputError, match="not in COCO's layout"):
         chair.load(write("list.json", "[]"), files[1])
+
+
+@pytest.fixture
+def coco_names(write):
+    images = [{"id": i, "file_name": f"COCO_val2014_{i:012}.jpg"} for i in (1, 2)]
+    return write("instances.json", json.dumps(COCO | {"images": images})), write("synonyms.txt", SYNONYMS)
+
+
+@pytest.mark.parametrize(
+    "photo",
+    [
+        {"image_id": "COCO_val2014_000000000002.jpg"},
+        {"image_id": "000000000002.jpg"},
+        {"image_id": "000000000002"},
+        {"image": "C:\\coco\\COCO_val2014_000000000002.png"},
+    ],
+)
+def test_a_photos_name_decides_over_a_running_number(coco_names, write, photo):
+    found = read_answers(
+        write("a.json", [photo | {"question_id": 1, "text": "A bus."}]), *chair.load(*coco_names)
+    )
+    assert [question.id for question in found.suite.questions] == [2]
+    assert found.notes == ["1 of the 2 questions have no answer and are not scored."]
+
+
+@pytest.mark.parametrize(
+    ("photo", "message"),
+    [
+        ({"image_id": "holiday_2.jpg"}, "id holiday_2.jpg is not a question"),
+        ({"image_id": 1, "image": "000000000002.jpg"}, "`image_id` and `image` name different photos"),
+    ],
+)
+def test_another_photo_is_refused(coco_names, write, photo, message):
+    with pytest.raises(InputError, match=message):
+        read_answers(write("a.json", [photo | {"text": "A bus."}]), *chair.load(*coco_names))
+
+
+def test_a_list_chooses_the_photos_and_other_captions_are_left_out(coco_names, write):
+    [suite] = chair.load(*coco_names, photos=write("list.json", "[2]"))
+    found = read_answers(write("a.json", [{"image_id": i, "caption": str(i)} for i in (1, 2)]), suite)
+    assert (found.replies.texts, len(found.notes)) == (["2"], 1)
+    with pytest.raises(InputError, match=r"list.txt:2: 9 is not a photo of instances"):
+        chair.load(*coco_names, photos=write("list.txt", "1\n9"))

@@ -97,7 +97,7 @@ def _answer(
     protocol: str | None = None,
 ) -> bool:
     """True in the process that has printed the tables."""
-    from valid_ext.cli.tables import print_tables
+    from valid_ext.cli.tables import print_comparison
     from valid_ext.evaluation.runs.experiment import Experiment, arms_for
     from valid_ext.evaluation.runs.runner import PAPER_SUFFIX, BenchmarkRunner
 
@@ -110,5 +110,5 @@ def _answer(
     experiment = Experiment(out, model.record(runner.pipeline), runner, suites, arms, seeds)
     if reports := experiment.answer():
         for comparison in experiment.report():
-            print_tables(comparison.tables(), comparison.notes)
+            print_comparison(comparison)
     return reports

@@ -31,7 +31,7 @@ output_options = together(
 
 
 def show(found: "Report", kind: str, out: tuple[Path, ...], metrics: tuple[str, ...] | None) -> None:
-    from valid_ext.cli.tables import print_tables
+    from valid_ext.cli.tables import print_comparison
 
     found = found.only(metrics or ())
     found.save(*out)
@@ -39,7 +39,7 @@ def show(found: "Report", kind: str, out: tuple[Path, ...], metrics: tuple[str, 
         echo(getattr(found, kind)(), nl=False)
     for comparison in found.comparisons:
         if kind == "terminal":
-            print_tables(comparison.tables(), comparison.notes)
+            print_comparison(comparison)
         elif kind == "csv":  # which has no place for them
             echo("".join(f"{note}\n" for note in comparison.notes), err=True, nl=False)
     for path in out:

@@ -8,6 +8,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
+from valid_ext.evaluation.comparing.comparison import Comparison
 from valid_ext.evaluation.comparing.tables import Table, split
 from valid_ext.evaluation.text import one_line, printable
 
@@ -24,6 +25,11 @@ def print_tables(tables: Iterable[Table], notes: Iterable[str] = ()) -> None:
             console.print(Text("\n".join([*_lines(block), ""])), soft_wrap=True)
     for note in notes:
         console.print(_text(note), soft_wrap=True)
+
+
+def print_comparison(comparison: Comparison) -> None:
+    short = comparison.abbreviated()
+    print_tables(short.tables(), short.notes)
 
 
 def _lines(table: Table) -> Iterator[str]:

@@ -52,7 +52,7 @@ def run(
         raise InputError(f"tuning needs at least {FOLDS} photos, not {len(suite.by_photo)}")
     refuse_to_replace(out)
 
-    from valid_ext.cli.tables import print_tables
+    from valid_ext.cli.tables import print_comparison
     from valid_ext.evaluation.analysis import tuning
     from valid_ext.evaluation.files import write_json
     from valid_ext.evaluation.runs.preflight import check_items
@@ -67,7 +67,7 @@ def run(
     check_items(runner, suites)
     tuned = tuning.tune(runner, suite, buckets)
     write_json(out, tuned.record(model.record(pipeline), suites))
-    print_tables(tuned.comparison.tables(), tuned.comparison.notes)
+    print_comparison(tuned.comparison)
     harm = "false yeses" if suite.yes_no else "invented objects"
     echo(f"'tuned' is cross-validated by photo, among {tuned.tried} settings and plain decoding.")
     echo(f"The best on all photos that adds no {harm} is saved in {out}:\n  {tuned.method}")

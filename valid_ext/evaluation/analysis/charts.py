@@ -13,7 +13,7 @@ from valid_ext.evaluation.reports.drawing import BLUE, ORANGE, styled
 from valid_ext.evaluation.text import one_line
 
 _COLOURS = {"raw": BLUE, "aligned": ORANGE}
-_TOKENS = 5  # the base's likeliest that get bars
+_TOKENS = 5  # the base's likeliest that get bars, or more to reach the one that won
 
 
 @styled
@@ -85,7 +85,8 @@ def steps_chart(found: Mapping[str, Any], photo: Image.Image) -> Figure:
 def step_chart(found: Mapping[str, Any], number: int, photo: Image.Image) -> Figure:
     """One step's distributions over the base's likeliest tokens, as in the paper's Figure 3."""
     step = found["steps"][number - 1]
-    references, tokens = step["references"], step["tokens"][:_TOKENS]
+    result = step["after"]["probabilities"]
+    references, tokens = step["references"], step["tokens"][: max(_TOKENS, result.index(max(result)) + 1)]
     blues = [mpl.colormaps["Blues"](0.3 + 0.6 * (i + 1) / len(references)) for i in range(len(references))]
     figure = Figure((13, 6.6 if references else 4), layout="constrained")
     so_far = one_line("".join(each["after"]["token"] for each in found["steps"][: number - 1]))

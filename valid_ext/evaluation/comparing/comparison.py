@@ -1,7 +1,7 @@
 """One suite's comparison, with what a reader must know about it."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any, Self
 
@@ -11,6 +11,8 @@ from valid_ext.evaluation.benchmarks.chair import Chair
 from valid_ext.evaluation.benchmarks.suite import Answer, Replies, Suite
 from valid_ext.evaluation.comparing.compare import Row, Seeds, compare
 from valid_ext.evaluation.comparing.tables import Table, comparison_notes, comparison_tables
+
+_LONGEST_NAME = 22
 
 
 def baseline_among(methods: Mapping[str, object]) -> str:
@@ -87,6 +89,18 @@ class Comparison:
             raise InputError("only a comparison on CHAIR that holds its captions has mentions")
         seeds = (zip(self.suite.questions, replies.texts, strict=True) for replies in self.answers[method])
         return [self.suite.mentions(*pair) for pairs in seeds for pair in pairs]
+
+    def abbreviated(self) -> Self:
+        """For a narrow page: each long name is a short one in the tables, and a note spells it out."""
+        long = [row["method"] for row in self.rows if len(row["method"]) > _LONGEST_NAME]
+        short = {
+            name: f"{name.partition('(')[0][-_LONGEST_NAME + 4 :]} #{number}"
+            for number, name in enumerate(long, 1)
+        }
+        rows = [
+            row | {key: short.get(row[key], row[key]) for key in ("method", "baseline")} for row in self.rows
+        ]
+        return replace(self, rows=rows, notes=[*(f"{short[name]} is {name}." for name in long), *self.notes])
 
     def tables(self) -> list[Table]:
         return comparison_tables(self.title, self.rows, self.metrics)

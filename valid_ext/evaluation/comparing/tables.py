@@ -28,6 +28,7 @@ class Table(NamedTuple):
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     names: int = 1  # the first columns, which hold text. The others hold figures.
+    whole: bool = False  # whether its figures make sense only side by side
 
 
 def split(table: Table, width: int) -> Iterator[Table]:
@@ -36,7 +37,7 @@ def split(table: Table, width: int) -> Iterator[Table]:
     sizes = [max(cell_len(one_line(cell)) for cell in column) + 2 for column in columns]
     blocks = [list(range(table.names + 1))]
     for place in range(table.names + 1, len(columns)):
-        if sum(sizes[i] for i in (*blocks[-1], place)) - 2 > width:
+        if not table.whole and sum(sizes[i] for i in (*blocks[-1], place)) - 2 > width:
             blocks.append(list(range(table.names)))
         blocks[-1].append(place)
     for block in blocks:
@@ -122,6 +123,7 @@ def comparison_tables(title: str, rows: Sequence[Row], only: Sequence[str] = ())
             ["method", "against", "metric", "difference", "low", "high"],
             changes,
             names=3,
+            whole=True,
         ),
     ]
     return [table for table in tables if table.rows and len(table.header) > table.names]

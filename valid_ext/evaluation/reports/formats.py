@@ -20,7 +20,7 @@ _LATEX = {
     **{"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}"},
     **{"`": r"\textasciigrave{}", '"': r"\texttt{\char34}"},
 }
-_LATEX_WIDTH = 84  # characters of small type, with two for each gap, that fit an article's line
+_LATEX_WIDTH = 75  # characters of small type, with two for each gap, that fit an article's line
 
 
 def _escaped(table: Table, text: Callable[[str], str], figure: Callable[[str], str]) -> Iterator[list[str]]:
@@ -51,12 +51,12 @@ def _latex_text(text: str) -> str:
 
 def latex(comparisons: Sequence[Comparison]) -> str:
     lines = [r"% Needs \usepackage{booktabs}."]
-    for comparison in comparisons:
+    for comparison in map(Comparison.abbreviated, comparisons):
         for place, table in enumerate(comparison.tables()):
             caption = " ".join([f"{table.title}.", *([] if place else comparison.notes)])
             lines += [
                 r"\begin{table}[htbp]",
-                r"\centering\footnotesize",
+                r"\centering\footnotesize\setlength{\tabcolsep}{4pt}",
                 rf"\caption{{{_latex_text(caption)}}}",
             ]
             for block in tables.split(table, _LATEX_WIDTH):

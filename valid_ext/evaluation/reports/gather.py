@@ -39,8 +39,11 @@ def gather(runs: Sequence[Path], baseline: str | None, files: Mapping[str, Any])
 
 def _compare(parts: Sequence[Part], prefixes: Mapping[Path, str], chosen: str | None) -> Comparison | None:
     first = parts[0]
-    notes = [_described(prefixes[part.run], part.settings, parts) for part in parts]
-    notes += [f"{prefixes[part.run]} {note}".lstrip() for part in parts for note in part.notes]
+    notes = [
+        f"{prefixes[part.run][:-1]}: {note}" if prefixes[part.run] else note
+        for part in parts
+        for note in (_described(part.settings, parts), *part.notes)
+    ]
     if first.suite is None:
         prefix = prefixes[first.run]
         rows = [row | {name: prefix + row[name] for name in ("method", "baseline")} for row in first.rows]
@@ -62,7 +65,7 @@ def _compare(parts: Sequence[Part], prefixes: Mapping[Path, str], chosen: str | 
     return Comparison.of_run(first.suite, answers, against, notes)
 
 
-def _described(prefix: str, settings: Mapping[str, Any], parts: Sequence[Part]) -> str:
+def _described(settings: Mapping[str, Any], parts: Sequence[Part]) -> str:
     """The run's model, and whichever of its settings another run does not share."""
     differing = [
         f"{name} {json.dumps(value)}"
@@ -70,4 +73,4 @@ def _described(prefix: str, settings: Mapping[str, Any], parts: Sequence[Part]) 
         if name not in ("model", "checkpoint", "weights")
         if any(part.settings.get(name) != value for part in parts)
     ]
-    return f"{prefix} Model: {', '.join([str(settings.get('model')), *differing])}.".lstrip()
+    return f"The model is {settings.get('model')}{''.join(f', with {each}' for each in differing)}."

@@ -47,7 +47,7 @@ def _differences(comparison: Comparison) -> Figure:
     changes = tables.differences(comparison.rows)
     names = [name for name in _shown(comparison) if any(name in each for *_, each in changes)]
     down = math.ceil(len(names) / _PANELS_ACROSS)
-    figure = Figure((11, down * (0.8 + 0.42 * len(changes))), layout="constrained")
+    figure = Figure((11, down * (0.8 + 0.5 * len(changes))), layout="constrained")
     panels = figure.subplots(down, _PANELS_ACROSS, sharey=True, squeeze=False).flatten()
     for axes, name in zip(panels, names, strict=False):
         for place, change in ((i, each[name]) for i, (*_, each) in enumerate(changes) if name in each):
@@ -82,7 +82,9 @@ def _trade(comparison: Comparison, x: str, y: str) -> Figure:
         longest = max(len(text.split()) for text in first[0].texts)
         limits = {round(longest * (i + 1) / _CUTS) for i in range(_CUTS)}
         cuts = [suite.score(*cut_captions(first, limit)[0]) for limit in sorted(limits)]
-        drawn += axes.plot([each[x] for each in cuts], [each[y] for each in cuts], ":", color=GREY, zorder=0)
+        drawn += axes.plot(
+            [each[x] for each in cuts], [each[y] for each in cuts], ":", color=GREY, zorder=0, clip_on=False
+        )
         labels.append(_label(f"{name}, cut shorter and shorter"))
     else:
         axes.set_xlim(0, 1.1 * axes.get_xlim()[1] + 1)

@@ -58,7 +58,7 @@ def describe_checkpoint(name: str) -> dict[str, Any]:
         if not path.name.startswith(".")
     }
     revision = None if Path(name).is_dir() else folder.name
-    if _ADAPTER in files and not (folder / "config.json").exists():
+    if _ADAPTER in files:
         base = describe_checkpoint(read_json(folder / _ADAPTER)["base_model_name_or_path"])
         files |= {f"base/{file}": digest for file, digest in base["files"].items()}
         revision = revision and base["revision"] and f"{revision} on {base['revision']}"
