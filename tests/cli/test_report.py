@@ -72,7 +72,7 @@ def test_an_unfinished_or_damaged_run(valid, data, tmp_path):
     [found] = reported(valid, run)
     assert [row["method"] for row in found["rows"]] == ["plain"]
     assert "valid lacks 3 answers" in found["notes"][1]
-    (run / "questions.json").write_text('{"pope": []}')
+    (run / "run-data.json").write_text('{"pope": []}')
     assert "is damaged" in valid("report", run, fails=True)
 
 

@@ -24,13 +24,19 @@ def test_yes_and_no_make_a_yes_no_suite_whose_photos_lie_by_the_file(write):
         (2, "There are two of them.", 100, 0),
         (2, "There are 12, or 2.5.", 0, 0),
         (["sofa", "couch"], "<think>A bed?</think>A couch", 100, 100),
+        (2.0, "2", 100, 100),
+        ("A", "It is (A).", 100, 0),
+        ("A", "A red one, so B", 0, 0),
         ("cat", "A caterpillar", 0, 0),
         ("猫", "这是一只猫。", 100, 0),
         ("no", "Yes, and no leash.", 0, 0),
     ],
 )
 def test_open_answers_are_scored_where_they_are_given(write, answer, reply, accuracy, exact):
-    rows = [{"image": "a.jpg", "question": "What?", "answer": answer}, {"image": "a.jpg", "question": "Why?"}]
+    rows = [
+        {"image": "a.jpg", "question": "What?", "answer": answer},
+        {"image": "a.jpg", "question": "Why?", "answer": float("nan")},
+    ]
     scores = load(write("mine.jsonl", rows)).score([reply, "Because."])
     assert [scores[name] for name in ("accuracy", "exact", "questions")] == [accuracy, exact, 2]
 
@@ -59,6 +65,6 @@ def test_doubtful_columns_are_named_with_the_option_that_settles_them(write):
     [question] = load(path, question_field="Prompt", label_field="label").questions
     assert (question.text, question.label) == ("Who?", {"cat"})
     path = write("mine.csv", "Bild;Frage\na.jpg;Wer, was?")
-    with pytest.raises(InputError, match=r"no `image` among .*'bild'.* --photo-field"):
+    with pytest.raises(InputError, match=r"no `photo` among .*'bild'.* --photo-field"):
         load(path)
     assert load(path, photo_field="Bild", question_field="Frage").questions[0].text == "Wer, was?"

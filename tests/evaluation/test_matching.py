@@ -52,6 +52,12 @@ def test_the_prompts_pick_the_split_from_a_file_of_all(write, record, name):
     assert found.notes == ["4 answers are left out: they belong to other splits or questions."]
 
 
+def test_a_stray_record_is_no_split(write):
+    rows = merged(llava)[:4]
+    with pytest.raises(InputError, match="id 1 is doubled"):
+        read_answers(write("answers.jsonl", [*rows, rows[1] | {"question_id": 1}]), split("adversarial"))
+
+
 def test_without_prompts_the_offset_must_be_given(write):
     path = write("answers.jsonl", [row | {"prompt": ""} for row in merged(llava)])
     with pytest.raises(InputError, match="give --id-offset 0 or 10000000"):
@@ -92,6 +98,8 @@ def test_spare_answers_that_show_no_question_need_partial(write):
 
 def test_a_photo_and_a_question_need_no_id_but_a_question_alone_may(write):
     rows = merged(without_ids)[:3:-1]
+    numbered = [row | {"id": 100 + i} for i, row in enumerate(rows)]
+    assert read_answers(write("a.jsonl", numbered), split("random")).replies.texts == own("random")
     assert read_answers(write("a.jsonl", rows), split("random")).replies.texts == own("random")
     with pytest.raises(InputError, match="needs a `question_id`, or both"):
         read_answers(write("a.jsonl", [row | {"image": ""} for row in rows[:2]]), split("random"), True)

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import pytest
@@ -5,6 +6,7 @@ from PIL import Image
 
 from valid_ext.errors import InputError
 from valid_ext.evaluation.benchmarks import pope
+from valid_ext.evaluation.benchmarks.catalogue import describe_suite, restore_suite
 from valid_ext.evaluation.benchmarks.suite import check_photos
 
 
@@ -65,5 +67,7 @@ def test_a_hub_copy_gives_a_suite_for_each_category(write_copy, tmp_path, monkey
     for source in (path, path.parent.parent, "owner/POPE"):
         found = [(s.name, q.id, q.label, q.open().width) for s in pope.load(source) for q in s.questions]
         assert found == [("random", "1", True, 3), ("popular", "1", False, 5)]
+    restored = restore_suite("popular", json.loads(json.dumps(describe_suite(pope.load(path)[1]))))
+    assert restored.questions[0].open().width == 5
     with pytest.raises(InputError, match="owner/other is neither here nor"):
         pope.load("owner/other")

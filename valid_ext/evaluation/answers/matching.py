@@ -34,19 +34,13 @@ def match(
     if all(key is None for key in keys):
         found = _without_ids(path, records, suite, evidence)
     else:
-        refuse(
-            [
-                f"{r.origin}: no `{suite.id_fields[0]}`"
-                for r, k in zip(records, keys, strict=True)
-                if k is None
-            ]
-        )
-        keyed = [(str(key), record) for key, record in zip(keys, records, strict=True)]
-        named_by_photo = not suite.by_key.keys() & set(keys) and evidence.photo_fields and offset is None
-        if named_by_photo and suite.asks_several and not str(keys[0]).isdecimal():
-            found = _by_content(records, suite, evidence)
+        keyed = each(zip(keys, records, strict=True), lambda item: _keyed(*item, suite))
+        splits = _splits(keyed, suite, offset)
+        related = [split for split in splits if suite.by_key.keys() & split.records.keys()]
+        if not related and evidence.photo_fields and evidence.prompt_fields and suite.asks_several:
+            found = _by_content(records, suite, evidence)  # The ids are of another kind, as MME's are.
         else:
-            found = _choose(path, keyed, suite, evidence, offset)
+            found = _choose(path, keyed, related or splits[:1], suite, evidence)
 
     notes = []
     if others := len(records) - len(found):
@@ -76,6 +70,12 @@ def match(
     return Match([(found[q.key], q) for q in suite.questions if q.key in found], notes)
 
 
+def _keyed(key: str | None, record: Record, suite: Suite) -> tuple[str, Record]:
+    if key is None:
+        raise record.error(f"no `{suite.id_fields[0]}`, which the other records have")
+    return key, record
+
+
 def _conflicts(records: dict[str, Record], suite: Suite, evidence: Evidence) -> list[str]:
     if not suite.asks_several:  # A caption's id is that of its photo, and any prompt may have asked for it.
         return []
@@ -103,11 +103,9 @@ def _splits(keyed: Sequence[tuple[str, Record]], suite: Suite, offset: int | Non
 
 
 def _choose(
-    path: Path, keyed: Sequence[tuple[str, Record]], suite: Suite, evidence: Evidence, offset: int | None
+    path: Path, keyed: Sequence[tuple[str, Record]], splits: list[_Split], suite: Suite, evidence: Evidence
 ) -> dict[str, Record]:
     """The one split whose records do not show other questions."""
-    splits = _splits(keyed, suite, offset)
-    splits = [split for split in splits if suite.by_key.keys() & split.records.keys()] or splits[:1]
     conflicts = [_conflicts(split.records, suite, evidence) for split in splits]
     fitting = [split for split, problems in zip(splits, conflicts, strict=True) if not problems]
     if not fitting:
@@ -118,9 +116,12 @@ def _choose(
             f"{path} holds several splits, and no prompt in it tells which is {suite.name}; "
             f"give --id-offset {' or '.join(map(str, offsets))}"
         )
-    if len(fitting) > 1:
-        ids = {record.origin: key for key, record in keyed}
-        by_id((record for _, record in keyed), lambda record: ids[record.origin])
+    # A few ids that come again are a slip, where a split that starts again repeats most of them.
+    chosen = fitting[0].records.keys()
+    again = (chosen & split.records.keys() for split in splits if split.offset == offsets[0])
+    if len(fitting) > 1 or any(ids and 2 * len(ids) <= len(chosen) for ids in again):
+        keys = {id(record): key for key, record in keyed}
+        by_id((record for _, record in keyed), lambda record: keys[id(record)])
         raise InputError(f"{path} answers some questions of {suite.name} twice")
     return fitting[0].records
 

@@ -5,6 +5,7 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path, PureWindowsPath
 from statistics import fmean
 from typing import Any
@@ -57,7 +58,7 @@ class Chair(Suite):
         named = {
             name: self._key(record, name)
             for name in ("image_id", *fields.PHOTO)
-            if record.fields.get(name) not in (None, "")
+            if isinstance(value := record.fields.get(name), str | int | float) and value != ""
         }
         known = {name: key for name, key in named.items() if key in self.by_key}
         if len(set(known.values())) > 1:
@@ -75,7 +76,11 @@ class Chair(Suite):
         return str(int(number[1] or number[2])) if number else given
 
     def ignores(self, key: str) -> bool:
-        return key in self.keys.values()
+        return key in self._all_keys
+
+    @cached_property
+    def _all_keys(self) -> frozenset[str]:
+        return frozenset(self.keys.values())
 
     def mentions(self, question: Question, reply: str) -> dict[str, Any]:
         """A caption with the objects in its photo, and each mention with its place in the caption."""

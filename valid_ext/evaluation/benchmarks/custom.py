@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import re
 from collections import Counter
 from collections.abc import Sequence
@@ -53,11 +54,13 @@ class OpenQuestions(Suite):
     def judge(self, question: Question, reply: str) -> tuple[bool, bool]:
         """Whether the reply is right, and whether it is exact."""
         assert isinstance(question.label, frozenset)
-        said = _plain(final_answer(reply) or "")
+        said = _plain(text := final_answer(reply) or "")
 
         def holds(truth: str) -> bool:
             if (label := as_label(truth)) is not None and meaning(reply) is not None:
                 return meaning(reply) == label
+            if truth.upper() == "A":  # a choice's letter, which the article is not
+                return bool(re.search(r"^\W*[Aa]\W*$|\bA(?! \w)\b", text))
             return f" {_plain(truth)} " in f" {said} "
 
         return any(map(holds, question.label)), said in map(_plain, question.label)
@@ -144,7 +147,9 @@ def _field(path: Path, records: Sequence[Record], what: str, chosen: str | None,
         both = " and ".join(f"`{name}`" for name in found)
         raise InputError(f"{path}: {both} could each hold the {what}; choose one with --{what}-field")
     if not found and (chosen or what != "label"):
-        raise InputError(f"{path} has no `{wanted[0]}` among {present!r:.200}; name it with --{what}-field")
+        raise InputError(
+            f"{path} has no `{chosen or what}` among {present!r:.200}; name it with --{what}-field"
+        )
     return found[0] if found else ""
 
 
@@ -152,4 +157,8 @@ def _truths(record: Record, value: Any) -> frozenset[str]:
     values = value if isinstance(value, list) else [value]
     if any(isinstance(each, dict | list) for each in values):
         raise record.error(f"an answer must be text, a number or a list of those, found {value!r:.60}")
-    return frozenset(str(each).strip() for each in values if each is not None) - {""}
+    # pandas saves a column with gaps as floats, and the gaps as NaN.
+    given = (
+        each for each in values if each is not None and not (isinstance(each, float) and math.isnan(each))
+    )
+    return frozenset(re.sub(r"^(\d+)\.0$", r"\1", str(each).strip()) for each in given) - {""}

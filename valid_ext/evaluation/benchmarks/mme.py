@@ -145,7 +145,7 @@ def suite_of(rows: Sequence[tuple[Record, Photo | None]], lenient: bool) -> Mme:
 
     def parse(row: tuple[Record, Photo | None]) -> Question:
         record, photo = row
-        task = TASKS.get(record.text("category").lower())
+        task = TASKS.get(record.text("category").strip().lower())
         if task is None:
             raise record.error(f"{record.text('category')!r} is not one of MME's tasks")
         image = f"{task}/{record.text('image', 'question_id').strip().removeprefix(f'{task}/')}"

@@ -21,7 +21,7 @@ from valid_ext.evaluation.runs.cells import Cell, subject
 from valid_ext.evaluation.runs.checkpoints import same_checkpoint
 
 FORMAT = 2
-QUESTIONS = "questions.json"
+QUESTIONS = "run-data.json"
 MARGINS = "yes-margins"  # the folder from which the yes-bias control's answers are worked out
 
 _LOCK = ".lock"
