@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from valid_ext.hf.batch import LanguageModelRunner
+from valid_ext.hf.runner import LanguageModelRunner
 from valid_ext.vision.architecture import find_architecture
 
 

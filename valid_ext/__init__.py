@@ -10,13 +10,31 @@ from valid_ext.vision.architecture import Architecture, Tower
 from valid_ext.vision.taps import VisionLayers
 
 if TYPE_CHECKING:
+    from valid_ext.hf.applying import apply
     from valid_ext.hf.generation import generate, generate_from
+    from valid_ext.hf.loading import load
     from valid_ext.hf.streams import Streams
 
 # Where the names that need transformers are, so that it loads with the first of them to be used.
-_LAZY = {"Streams": "streams", "generate": "generation", "generate_from": "generation"}
+_LAZY = {
+    "Streams": "streams",
+    "apply": "applying",
+    "load": "loading",
+    "generate": "generation",
+    "generate_from": "generation",
+}
 
-__all__ = ["Architecture", "Streams", "Tower", "VisionLayers", "backend", "generate", "generate_from"]
+__all__ = [
+    "Architecture",
+    "Streams",
+    "Tower",
+    "VisionLayers",
+    "apply",
+    "backend",
+    "generate",
+    "generate_from",
+    "load",
+]
 __all__ += methods.__all__
 
 

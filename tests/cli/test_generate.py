@@ -1,8 +1,11 @@
+import json
+import re
+
 import pytest
 import torch
 import transformers
 
-from tests.helpers import run_python
+from tests.helpers import ROOT, run_python
 from tests.models import processors, tiny
 from valid_ext import VaLiD, generate
 from valid_ext.hf.pipeline import Pipeline
@@ -29,9 +32,12 @@ def test_it_prints_the_python_apis_answer_whatever_the_checkpoints_settings(vali
     assert valid(*command, "--layers", "0,1", "--alpha", 5).strip() == ours
     table = valid(*command, "--layers", "0,1", "--alpha", 5, "--compare")
     assert table.split()[:2] == ["plain", "valid"]
+    assert sorted(re.findall(r"\w+", table)[2:]) == sorted(re.findall(r"\w+", f"{plain} {ours}"))
 
 
-@pytest.mark.parametrize("method", ["plain", "valid", "vcd", "m3id", "ritual", "vcd+valid"])
+@pytest.mark.parametrize(
+    "method", ["plain", "valid", "vcd", "m3id", "ritual", "icd", "dola", "deco", "vcd+valid"]
+)
 def test_every_method_samples_by_its_seed(valid, data, method):
     command = [
         "generate",
@@ -119,3 +125,39 @@ def test_images_are_split_unless_that_is_turned_off(family, tmp_path):
         Pipeline.load(str(tmp_path), image_splitting=on).inputs([photo], [PROMPT]) for on in (True, False)
     )
     assert split["pixel_values"].numel() > whole["pixel_values"].numel() == 3 * 16 * 16
+
+
+def test_several_photos_and_a_system_prompt(valid, data, saved_model):
+    pipeline, photos = processors.pipeline("llava"), [processors.photo(1), processors.photo(2)]
+    inputs = pipeline.encode([photos], [f"<s>user : a dog user : <image> <image> {PROMPT} answer :"])
+    answer = generate(pipeline.model, **inputs, max_new_tokens=12)[0, inputs["input_ids"].shape[1] :]
+    command = ["generate", data.photo, data.images / "2.png", PROMPT, "--max-new-tokens", 12]
+    shown = valid(*command, *data.model, "--system", "a dog")
+    assert shown.strip() == pipeline.processor.decode(answer, skip_special_tokens=True)
+    assert shown != valid(*command, *data.model)
+    assert "one photo" in valid(*command, "--model", saved_model("paligemma"), fails=True)
+
+
+def test_it_decodes_through_sample(valid, data, monkeypatch):
+    calls, sample = [], torch.ops.valid.sample.default
+    monkeypatch.setattr(
+        torch.ops.valid.sample, "default", lambda *a, **k: calls.append(a[2]) or sample(*a, **k)
+    )
+    for temperature in (0, 1):
+        valid("generate", data.photo, PROMPT, *data.model, "--max-new-tokens=1", "--temperature", temperature)
+    assert [uniform is None for uniform in calls] == [True, False]
+
+
+def test_one_table_holds_two_settings_and_a_method_from_the_users_own_file(data, tmp_path):
+    page = (ROOT / "docs/methods.md").read_text(encoding="utf-8")
+    (tmp_path / "my_module.py").write_text(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0])
+    methods = "valid(alpha=0.5), valid, my_module:Blur(radius=3)"
+    arguments = ["eval", *map(str, data.pope), "--methods", methods, "--alpha=2", "--out=run"]
+    code = f"import os, sys, _valid_command; os.chdir({str(tmp_path)!r}); sys.argv[1:] = {arguments}"
+    run_python(f"{code}; sys.path[0] = {str(ROOT)!r}; _valid_command.main()")
+    stored = json.loads((tmp_path / "run/results.json").read_text())["methods"]
+    assert {name: (each["method"]["name"], each["method"]["alpha"]) for name, each in stored.items()} == {
+        "valid(alpha=0.5)": ("VaLiD", 0.5),
+        "valid": ("VaLiD", 2),
+        "my_module:Blur(radius=3)": ("my_module:Blur", 2),
+    }

@@ -336,7 +336,8 @@ def test_threads_share_a_model(family):
         {"inputs_embeds": torch.zeros(1)},
         {"pixel_values_videos": torch.zeros(1)},
         {"policy": "eager"},
-        {"method": "valid"},
+        {"method": "vdc"},
+        {"adapter_names": ["a"]},
     ],
     ids=lambda argument: next(iter(argument)),
 )
@@ -541,7 +542,19 @@ def test_streams_stand_after_what_generate_from_returned(family, search):
             each.append(torch.full((len(each), 1), 9))
 
 
-def test_beams_that_the_cut_leaves_too_few_of():
+@pytest.mark.parametrize("beta", [1.0, 0.7, 0.4])
+@pytest.mark.parametrize("ends", [False, True])
+def test_beams_that_the_cut_leaves_too_few_of(beta, ends):
     model, inputs = tiny.model("llava"), tiny.inputs("llava")
-    beams = generate(model, MaskOnly(1.0), **inputs, max_new_tokens=4, num_beams=3, num_return_sequences=3)
-    assert torch.equal(beams[0], model.generate(**inputs, max_new_tokens=4)[0])
+    end = model.generate(**inputs, max_new_tokens=2)[0, -1].item() if ends else None
+    settings = {**FULL, "max_new_tokens": 3, "eos_token_id": end, "length_penalty": 0.0}
+    output = generate(model, MaskOnly(beta), **inputs, **settings, num_beams=6, num_return_sequences=6)
+    answers = output.sequences[:, inputs["input_ids"].shape[1] :]
+    assert len(answers) == 6 and (beta < 1 or len(answers.unique(dim=0)) == 1)
+    for answer, score in zip(answers.tolist(), output.sequences_scores, strict=True):
+        streams, total = Streams(model, MaskOnly(beta), **inputs), 0
+        assert end in answer or len(answer) == 3
+        for token in answer[: answer.index(end) + 1 if end in answer else None]:
+            total += streams.method.contrast(*streams.step(), 0)[0, token]
+            streams.advance(torch.tensor([token]))
+        close(score, total)

@@ -1,5 +1,7 @@
 """A loaded model is the checkpoint's, and reads photos as it was asked to."""
 
+import json
+
 import pytest
 import torch
 import transformers as tf
@@ -7,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from tests.hf.helpers import close, every_family
 from tests.models import processors, tiny
-from valid_ext import VaLiD
+from valid_ext import VaLiD, load
 from valid_ext.errors import InputError
 from valid_ext.hf.pipeline import Pipeline
 from valid_ext.hf.tiling import set_splitting
@@ -73,3 +75,22 @@ def test_an_unlisted_family_whose_tiling_has_no_switch_is_refused():
     pipeline.processor.image_processor = tf.Llama4ImageProcessor(size={"height": 16, "width": 16})
     with pytest.raises(InputError, match="cannot be turned off for vipllava"):
         set_splitting(pipeline.model, pipeline.processor, False)
+
+
+def test_a_chat_template_must_show_the_image(tmp_path):
+    save(processors.pipeline("qwen2_5_vl"), tmp_path)
+    template, config = tmp_path / "chat_template.jinja", tmp_path / "tokenizer_config.json"
+    own = template.read_text()
+    for text in (
+        "{{ 'user: ' + messages[0].content }}",
+        "{{ messages[0].content }}",
+        "{{ messages[0].content[1].text }}",
+    ):
+        template.write_text(text)
+        with pytest.raises(InputError, match=r"^[^\n]*template is for text only[^\n]*$"):
+            load(tmp_path)
+    template.unlink()
+    with pytest.raises(InputError, match="has no chat template"):
+        load(tmp_path)
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"chat_template": own}))
+    assert load(tmp_path)[1].chat_template == own

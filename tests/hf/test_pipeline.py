@@ -26,7 +26,9 @@ def test_shared_work_gives_the_unshared_logits(family, method):
     pipeline, one, other = processors.pipeline(family), processors.photo(1), processors.photo(2)
     photos = [one, one, other, other]
     shared = pipeline.streams(method, photos, QUESTIONS, new_tokens=2)
-    assert len(shared._prompt_ids) == (4 if family.startswith(("instructblip", "paligemma", "gemma3")) else 2)
+    assert len(shared._transcript.prompt_ids) == (
+        4 if family.startswith(("instructblip", "paligemma", "gemma3")) else 2
+    )
     solos = [
         pipeline.streams(method, [photo], [question])
         for photo, question in zip(photos, QUESTIONS, strict=True)
@@ -44,7 +46,7 @@ def test_a_sliding_window_shares_a_prefix_where_no_padding_is_needed():
         ["Is there a dog?", "Is there a cat?"],
     )
     shared = pipeline.streams(VaLiD([1]), [photo] * 2, questions, new_tokens=50)
-    assert len(shared._prompt_ids) == 1
+    assert len(shared._transcript.prompt_ids) == 1
     close(all_logits(shared), all_logits(pipeline.streams(VaLiD([1]), [photo, photo.copy()], questions)))
 
 

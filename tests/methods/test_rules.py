@@ -12,7 +12,20 @@ from PIL import Image
 from tests.hf.helpers import close
 from tests.models import tiny
 from tests.op.reference import peaked
-from valid_ext import M3ID, RITUAL, VCD, Chain, MaskOnly, Streams, Tower, VaLiD, load_settings
+from valid_ext import (
+    M3ID,
+    RITUAL,
+    VCD,
+    Chain,
+    DeCo,
+    DoLa,
+    MaskOnly,
+    Method,
+    Streams,
+    Tower,
+    VaLiD,
+    load_settings,
+)
 from valid_ext.errors import InputError
 from valid_ext.methods.ritual import Augmented
 from valid_ext.methods.storage import FORMAT, describe
@@ -55,6 +68,50 @@ def test_claim_1_the_two_orders_differ_by_the_references_difference(a, b):
     torch.testing.assert_close((one - other).abs(), a * b * (n - e).abs(), rtol=0, atol=1e-6)
     if a == b == 1:
         torch.testing.assert_close((one, other), (4 * p - n - 2 * e, 4 * p - 2 * n - e), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize(("count", "scale"), [(4, 1), (1, 300)], ids=["several", "far below -100"])
+def test_dola_contrasts_with_the_furthest_exit(count, scale):
+    logits, exits = (each.double() for each in peaked(16, count, 50))
+    p, log_q = logits.softmax(-1)[:, None], (scale * exits).log_softmax(-1)
+    mean = (p + log_q.exp()) / 2
+    divergence = (p * (p / mean).log() + log_q.exp() * (log_q - mean.log())).sum(-1)
+    scores = p[:, 0].log() - log_q[range(16), divergence.argmax(1)]
+    expected = scores.masked_fill(p[:, 0] < 0.1 * p.amax(-1), -math.inf).softmax(-1)
+    close(DoLa().contrast(logits.float(), scale * exits.float(), 0).exp(), expected.float())
+
+
+@pytest.mark.parametrize("top_k", [20, 2])
+def test_deco_adds_the_exit_that_is_surest_of_a_head_token(top_k):
+    logits, exits = (each / 2 for each in peaked(16, 4, 50))
+    logits[0, 3], method = 100, DeCo(top_k=top_k)
+    result, contested = method.contrast(logits, exits, 0).exp(), method.contested(logits, 0)
+    for row, (z, r) in enumerate(zip(logits, exits, strict=True)):
+        p, order = z.softmax(-1).sort(descending=True)
+        head = order[: min(int(torch.searchsorted(p.cumsum(0), 0.9)) + 1, top_k)]
+        m, anchor = r.softmax(-1)[:, head].amax(1).max(0)
+        close(result[row], torch.zeros(50).index_put([head], (z + 0.6 * m * r[anchor])[head].softmax(0)))
+        assert contested[row] == (len(head) > 1)
+
+
+def test_default_exits():
+    architecture = replace(ARCHITECTURE, language_depth=32)
+    assert DoLa().resolve(architecture).exits == tuple(range(16, 32, 2))
+    assert DeCo().resolve(architecture).exits == tuple(range(20, 29))
+
+
+def test_references_sleep_only_where_the_rule_is_known_not_to_need_them():
+    class Own(Method):
+        def contrast(self, logits, layer_logits, step):
+            return layer_logits[:, 0].log_softmax(-1)
+
+    class Ramp(Method):
+        def op_arguments(self, logits, step):
+            return {"alpha": step / 10, "beta": 0.0}
+
+    assert Own().contested(1e4 * Z, 0).all() and not VCD().contested(1e4 * Z, 0).any()
+    assert Ramp().contested(Z, 1).all() and not Ramp().contested(Z, 0).any()
+    assert Ramp().is_one_call and not Own().is_one_call
 
 
 def test_a_chain_cuts_once_on_the_base():

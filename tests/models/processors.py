@@ -54,7 +54,9 @@ def _tokenizer(image="<image>", start="<start>", end="<end>", **named):
 
 
 def _template(mark="<image>"):
-    return {"chat_template": "<s>user : " + mark + " {{ messages[0]['content'][1]['text'] }} answer :"}
+    parts = "{% for p in m.content %}{{ p.text if p.type == 'text' else '" + mark + "' }} {% endfor %}"
+    turn = "{{ 'answer' if m.role == 'assistant' else 'user' }} : " + parts
+    return {"chat_template": "<s>{% for m in messages %}" + turn + "{% endfor %}answer :"}
 
 
 def _qwen(kind):

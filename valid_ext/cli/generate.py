@@ -1,5 +1,6 @@
-"""`valid generate` and `valid check`: one photo through one model."""
+"""`valid generate` and `valid check`: photos through one model."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +16,14 @@ from valid_ext.cli.options import (
     method_options,
     model_argument,
     model_options,
-    photo_arguments,
 )
 from valid_ext.cli.terminal import echo
 
 
 @click.command(cls=Command)
-@photo_arguments
+@click.argument("images", metavar="IMAGE...", type=FILE, nargs=-1, required=True)
+@click.argument("prompt")
+@click.option("--system", metavar="TEXT", help="A system prompt, to go before the question.")
 @model_options
 @method_option
 @method_options
@@ -34,8 +36,9 @@ from valid_ext.cli.terminal import echo
     "--seed", type=click.IntRange(0, 2**32), default=0, help="For sampling, noise and augmentation."
 )
 def generate(
-    image: Path,
+    images: tuple[Path, ...],
     prompt: str,
+    system: str | None,
     model: ModelChoice,
     method: str,
     choice: MethodChoice,
@@ -44,13 +47,13 @@ def generate(
     temperature: float,
     seed: int,
 ) -> None:
-    """Answer PROMPT about IMAGE, streaming to standard output."""
+    """Answer PROMPT about one IMAGE or several, streaming to standard output."""
     from valid_ext.methods import MaskOnly
     from valid_ext.photos import open_photo
 
-    photo = open_photo(image)
+    photos = [open_photo(image) for image in images]
     methods = dict([("plain", MaskOnly(0.0))] * compare + [choice.build_one(method)])
-    pipeline = model.load()
+    pipeline = replace(model.load(), system=system)
     settings: dict[str, Any] = {"max_new_tokens": max_new_tokens, "seeds": [seed]}
     if temperature:
         settings |= {"do_sample": True, "temperature": temperature, "top_k": 0}
@@ -65,7 +68,7 @@ def generate(
             pipeline.processor.tokenizer, skip_prompt=True, skip_special_tokens=True
         )
     answers = {
-        name: pipeline.answers(pipeline.streams(each.seeded(seed), [photo], [prompt]), **settings)[0]
+        name: pipeline.answers(pipeline.streams(each.seeded(seed), [photos], [prompt]), **settings)[0]
         for name, each in methods.items()
     }
     if compare:

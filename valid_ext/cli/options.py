@@ -141,7 +141,10 @@ _loading = together(
     click.option("--norm", metavar="MODULE", help="With --blocks: the norm after them, if any."),
 )
 _named = click.option(
-    "--model", default=DEFAULT_MODEL, metavar="NAME_OR_FOLDER", help="A transformers model."
+    "--model",
+    default=DEFAULT_MODEL,
+    metavar="NAME_OR_FOLDER",
+    help="A transformers model, or a PEFT adapter.",
 )
 model_options = bundled("model", ModelChoice, _named, _loading)
 model_argument = bundled("model", ModelChoice, click.argument("model"), _loading)

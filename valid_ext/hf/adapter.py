@@ -7,16 +7,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import LogitsProcessorList, StoppingCriteriaList
-from transformers.modeling_outputs import CausalLMOutput
+from transformers import LogitsProcessorList, StoppingCriteriaList, TemperatureLogitsWarper
+from transformers.generation import GenerateDecoderOnlyOutput, GenerateEncoderDecoderOutput
+from transformers.modeling_outputs import BaseModelOutput, CausalLMOutput
 
 from valid_ext.errors import InputError
-from valid_ext.hf.compat import copy_sharing_weights
+from valid_ext.hf import beams, compat
+from valid_ext.hf.sampling import SeededSampler, uniforms
 from valid_ext.hf.streams import Streams
 from valid_ext.hf.trace import Step, describe_step
+from valid_ext.op.rule import MAX_ALPHA
 
 
-class Driver:
+class Adapter:
     """Stands in for the model's forward and its logits processors up to the sampling ones, for one call."""
 
     def __init__(
@@ -25,9 +28,15 @@ class Driver:
         self.streams, self.config, self.trace = streams, config, trace
         self.beams = (config.num_beams or 1) > 1
         self.copies = max(config.num_beams or 1, config.num_return_sequences or 1)
-        self.sampler = None
+        self.numbers = self.sampler = None
         if seeds is not None and config.do_sample:
-            self.sampler = _Sampler(seeds, bool(config.output_scores and config.return_dict_in_generate))
+            self.numbers = uniforms(seeds, streams.latest(0).device)
+            self.sampler = SeededSampler(
+                self.numbers, bool(config.output_scores and config.return_dict_in_generate)
+            )
+        self.streamer: Any = None
+        self.tokenizer: Any = None
+        self.beam_scores = torch.empty(0)  # of the finished ones
         self.before = LogitsProcessorList()
         self.started = False
         self.advanced = 0  # generated tokens that the streams hold
@@ -42,18 +51,36 @@ class Driver:
 
     def run(self, **arguments: Any) -> Any:
         streams, config = self.streams, self.config
-        start = 1 if streams.runner.config.is_encoder_decoder else arguments["input_ids"].shape[1]
-        arguments |= {"use_cache": True, "cache_implementation": None, "compile_config": None}
+        start = streams.answer_start
+        arguments |= streams.text() | {
+            "use_cache": True,
+            "cache_implementation": None,
+            "compile_config": None,
+        }
+        if streams.runner.config.is_encoder_decoder:  # the streams hold the real ones
+            arguments["encoder_outputs"] = BaseModelOutput(arguments["attention_mask"][..., None].float())
         if self.beams:  # for `beam_indices`, which tell each sequence's length
             arguments["return_dict_in_generate"] = True
         if (streamer := arguments.get("streamer")) is not None:
-            arguments["streamer"] = SimpleNamespace(
+            self.streamer = arguments["streamer"] = SimpleNamespace(
                 put=lambda tokens: None if self.failed else streamer.put(tokens), end=streamer.end
             )
-        output = self.puppet().generate(**arguments)
+        self.tokenizer = arguments.get("tokenizer")
+        if self._needs_only_tokens():
+            arguments["custom_generate"] = self.decode
+        output = compat.proxy_model(
+            streams.runner.module,
+            forward=self.forward,  # it takes no `position_ids`, so `generate` works out none
+            processors=self.processors,
+            criteria=self.criteria,
+            follow_beams=streams.select,
+            note_beam_scores=lambda scores: setattr(self, "beam_scores", scores),
+        ).generate(**arguments)
         if self.failed:
             self._explain()
 
+        if self.beams:
+            beams.repeat_real_results(output, self.beam_scores, config.length_penalty)
         sequences = output if torch.is_tensor(output) else output.sequences
         if config.return_dict_in_generate:
             if config.use_cache is not False:
@@ -62,6 +89,51 @@ class Driver:
                 output["scores"] = tuple(self.sampler.scores[: len(output.scores)])
         self._finish(sequences[:, start:], output.beam_indices if self.beams else None)
         return output if config.return_dict_in_generate else sequences
+
+    def _needs_only_tokens(self) -> bool:
+        config = self.config
+        shown = config.return_dict_in_generate and (config.output_scores or config.output_logits)
+        drawn = not config.do_sample or self.numbers is not None
+        return drawn and not (shown or self.beams) and self.trace is None and self.streams.method.is_one_call
+
+    def decode(
+        self,
+        model: Any,
+        input_ids: Tensor,
+        logits_processor: Any,
+        stopping_criteria: Any,
+        generation_config: Any,
+        **rest: Any,
+    ) -> Any:
+        """`generate`'s loop with `torch.ops.valid.sample`, unless a processor needs the contrast's result."""
+        after = [each for each in logits_processor[1:] if each is not self.sampler]
+        temperature = after.pop().temperature if list(map(type, after)) == [TemperatureLogitsWarper] else 1.0
+        if after or temperature > MAX_ALPHA:
+            parts = {"logits_processor": logits_processor, "stopping_criteria": stopping_criteria}
+            parts |= {"generation_config": generation_config, "streamer": self.streamer}
+            return compat.stock_sampling(model, input_ids, **parts, **rest)
+        while self.stopped is None or not self.stopped.all():
+            tokens = self._sample(input_ids, self._next_logits(input_ids).to(input_ids.device), temperature)
+            if self.pads and self.stopped is not None:
+                tokens = torch.where(self.stopped, compat.pad_token(generation_config), tokens)
+            input_ids = torch.cat([input_ids, tokens[:, None]], 1)
+            stopping_criteria(input_ids, None)
+            if self.streamer is not None:
+                self.streamer.put(tokens.cpu())
+        if self.streamer is not None:
+            self.streamer.end()
+        kind = GenerateEncoderDecoderOutput if model.config.is_encoder_decoder else GenerateDecoderOnlyOutput
+        return kind(sequences=input_ids) if generation_config.return_dict_in_generate else input_ids
+
+    def _sample(self, input_ids: Tensor, scores: Tensor, temperature: float) -> Tensor:
+        logits, layer_logits, own = self._operands(input_ids, scores)
+        uniform = next(self.numbers) if self.numbers else None
+        tokens = self.streams.method.sample(logits, layer_logits, self.streams.steps, uniform, temperature)
+        if self.before:
+            level, likeliest = logits.max(-1)
+            tokens = torch.where(_settled(level, scores), likeliest, tokens)
+        self._note_broken(tokens < 0, scores, own)
+        return tokens.clamp_min(0)
 
     def _explain(self) -> None:
         for rows, logits, layer_logits in self.recent:
@@ -72,33 +144,14 @@ class Driver:
         """Leave the streams after `tokens`, the returned ones."""
         streams = self.streams
         if beam_indices is not None:  # the live beams are not the sequences that won
-            each = self.config.num_return_sequences or 1
-            streams.retract(self.advanced)
-            streams.select([row // each * self.copies for row in range(len(tokens))])
             kept = beam_indices >= 0
-            kept[:, 0] = True  # a cut may leave fewer sequences than were asked for; the rest are padding
-            streams.advance(tokens, kept)
+            kept[:, 0] = True  # a processor may have ruled out every sequence
+            beams.follow_results(streams, self.advanced, tokens, kept, self.copies)
         elif self.pads and (self.lengths < tokens.shape[1]).any():
-            streams.retract(self.advanced)
-            streams.advance(
-                tokens, torch.arange(tokens.shape[1], device=tokens.device) < self.lengths[:, None]
-            )
+            kept = torch.arange(tokens.shape[1], device=tokens.device) < self.lengths[:, None]
+            streams.rewrite(self.advanced, tokens, kept)
         else:
             streams.advance(tokens[:, self.advanced :])
-
-    def puppet(self) -> Any:
-        """The model as `generate` sees it."""
-        twin = copy_sharing_weights(self.streams.runner.module)
-        vars(twin).update(
-            forward=self.forward,  # it takes no `position_ids`, so `generate` works out none
-            prepare_inputs_for_generation=lambda input_ids, **kwargs: {"input_ids": input_ids},
-            _get_logits_processor=self.processors,
-            _get_stopping_criteria=self.criteria,
-            _reorder_cache=self.reorder,
-            _forward_hooks={},
-            _forward_pre_hooks={},
-        )
-        return twin
 
     def forward(
         self,
@@ -108,32 +161,31 @@ class Driver:
         return_dict: bool = True,
     ) -> Any:
         """`generate` reads this signature to see what it may pass."""
-        streams = self.streams
         # On MPS `generate` learns a step late that all rows have stopped. That step must not be taken where
         # it would show, in a trace or a returned cache.
         if self.stopped is not None and (self.trace is not None or self.config.return_dict_in_generate):
             self.surplus = bool(self.stopped.all())
+        return CausalLMOutput(logits=self._next_logits(input_ids)[:, None])
+
+    def _next_logits(self, input_ids: Tensor) -> Tensor:
+        streams = self.streams
         if not self.started:
             if self.copies > 1:
                 streams.select([row for row in range(len(streams)) for _ in range(self.copies)])
         elif not self.surplus:
             streams.advance(input_ids[:, -1])
             self.advanced += 1
-            self._rest_stopped()
+            self._pause_stopped()
         self.started = True
-        return CausalLMOutput(logits=streams.logits()[:, None])
+        return streams.logits()
 
-    def _rest_stopped(self) -> None:
+    def _pause_stopped(self) -> None:
         needed = len(self.streams) == 1 or self.streams.policy == "joint" or self.trace is not None
         if self.pads and self.stopped is not None and not needed:
-            self.streams.drop_references(self.stopped.nonzero().flatten().tolist())
-
-    def reorder(self, cache: Any, beams: Tensor) -> Any:
-        self.streams.select(beams)
-        return cache
+            self.streams.pause_references(self.stopped.nonzero().flatten().tolist())
 
     def criteria(self, **named: Any) -> Any:
-        every = self.streams.runner.module._get_stopping_criteria(**named)
+        every = compat.stopping_criteria(self.streams.runner.module, **named | {"tokenizer": self.tokenizer})
         self.pads = not self.beams and any(hasattr(each, "eos_token_id") for each in every)
         return _Criteria(every, self.stop)
 
@@ -148,7 +200,8 @@ class Driver:
 
     def processors(self, generation_config: Any, logits_processor: Any = None, **named: Any) -> Any:
         contrast = self.contrast
-        every = self.streams.runner.module._get_logits_processor(
+        every = compat.logits_processors(
+            self.streams.runner.module,
             generation_config=generation_config,
             logits_processor=LogitsProcessorList([*(logits_processor or ()), contrast]),
             **named,
@@ -157,11 +210,10 @@ class Driver:
         self.before = LogitsProcessorList(every[:place])
         return LogitsProcessorList([*every[place:], *([self.sampler] if self.sampler else [])])
 
-    def contrast(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        if self.surplus:
-            return torch.zeros_like(scores)
+    def _operands(self, input_ids: Tensor, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The op's two inputs, and the references' logits as they came."""
         streams, method = self.streams, self.streams.method
-        logits = self.before(input_ids, scores.clone()) if self.before else scores
+        logits = self.before(input_ids, scores.to(torch.float32, copy=True)) if self.before else scores
         contested = None
         if self.trace is None and streams.can_skip_references:
             contested = method.contested(logits, streams.steps)
@@ -171,26 +223,37 @@ class Driver:
         if self.before:
             # References get the base's masks and penalties, or the contrast would amplify them.
             layer_logits = own + (logits - scores).nan_to_num(0, 0, -torch.inf)[:, None]
+        return logits, layer_logits, own
+
+    def contrast(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        if self.surplus:
+            return torch.zeros_like(scores)
+        streams, method = self.streams, self.streams.method
+        logits, layer_logits, own = self._operands(input_ids, scores)
         result = method.contrast(logits, layer_logits, streams.steps)
         if self.trace is not None:
             self.trace.append(describe_step(method, logits, layer_logits, result))
         if self.before:
             # Beams are ranked with what bans and penalties took from them, which the op normalises away.
             level = logits.logsumexp(-1, keepdim=True) if self.beams else logits.amax(-1, keepdim=True)
-            # A processor that bans every token, or forces one with +inf, leaves nothing to contrast.
-            settled = level.isinf() & scores.amax(-1, keepdim=True).isfinite()
+            settled = _settled(level[:, 0], scores)[:, None]
             result = torch.where(settled, logits, result + level if self.beams else result)
-        return self._watch(result, scores, own)
-
-    def _watch(self, result: Tensor, logits: Tensor, layer_logits: Tensor) -> Tensor:
-        """Note the rows whose result is NaN, and make them harmless to a sampler."""
         broken = result.amax(-1).isnan()
+        self._note_broken(broken, scores, own)
+        # A sampler would fail on them.
+        return result.masked_fill(broken[:, None], 0) if self.config.do_sample or self.beams else result
+
+    def _note_broken(self, broken: Tensor, logits: Tensor, layer_logits: Tensor) -> None:
         rows = broken
         if self.stopped is not None:  # only tokens that are kept count
             rows = broken & ~(self.stopped if self.pads else self.stopped.all())
         self.failed = rows.any() | self.failed
         self.recent.append((rows, logits, layer_logits))
-        return result.masked_fill(broken[:, None], 0) if self.config.do_sample or self.beams else result
+
+
+def _settled(level: Tensor, scores: Tensor) -> Tensor:
+    """The rows in which a processor banned every token, or forced one with +inf: nothing to contrast."""
+    return level.isinf() & scores.amax(-1).isfinite()
 
 
 class _Criteria(StoppingCriteriaList):
@@ -202,22 +265,3 @@ class _Criteria(StoppingCriteriaList):
 
     def __call__(self, input_ids: Tensor, scores: Any, **named: Any) -> Tensor:
         return self.stop(super().__call__, input_ids, scores, **named)
-
-
-class _Sampler:
-    """Draws each row's token with that row's generator, and leaves `generate` no other to draw."""
-
-    def __init__(self, seeds: Sequence[int], keep_scores: bool) -> None:
-        self.generators = [torch.Generator().manual_seed(seed) for seed in seeds]
-        self.keep_scores = keep_scores
-        self.scores: list[Tensor] = []  # what each step drew from
-
-    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
-        if self.keep_scores:
-            self.scores.append(scores)
-        draws = torch.stack(
-            [torch.rand(1, generator=g, dtype=torch.float64, device="cpu") for g in self.generators]
-        )
-        totals = scores.softmax(-1).cpu().double().cumsum(-1)
-        tokens = torch.searchsorted(totals, draws * totals[:, -1:], right=True)
-        return torch.full_like(scores, -torch.inf).scatter_(1, tokens.to(scores.device), 0.0)

@@ -4,7 +4,6 @@ torch's CPU kernel makes two matrix products for each head of each lane, and wit
 overhead is most of the cost. Heads that share keys can be passed as several queries of one head.
 """
 
-import copy
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from torch import Tensor
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from valid_ext.hf.compat import copy_sharing_weights
+from valid_ext.hf.compat import attention_of, copy_sharing_weights, with_attention
 
 _NAME = "valid_grouped_sdpa"
 
@@ -38,9 +37,9 @@ AttentionInterface.register(_NAME, _attend)
 
 
 def with_grouped_attention(model: Any) -> Any:
-    """A shadow of `model` that attends this way, or the model itself if it would gain nothing."""
+    """A copy of `model` that attends this way, or the model itself if it would gain nothing."""
     config = model.config.get_text_config(decoder=True)
-    if model.device.type != "cpu" or config._attn_implementation != "sdpa" or "forward" in vars(model):
+    if model.device.type != "cpu" or attention_of(config) != "sdpa" or "forward" in vars(model):
         return model
     paths = [
         name
@@ -49,8 +48,7 @@ def with_grouped_attention(model: Any) -> Any:
     ]
     if not paths:
         return model
-    twin, own = copy_sharing_weights(model, paths), copy.copy(config)
-    own._attn_implementation = _NAME
+    clone, own = copy_sharing_weights(model, paths), with_attention(config, _NAME)
     for path in paths:
-        twin.get_submodule(path).config = own
-    return twin
+        clone.get_submodule(path).config = own
+    return clone

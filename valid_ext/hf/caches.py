@@ -1,4 +1,4 @@
-"""Row surgery on transformers' KV caches. It goes a layer at a time, so that memory never doubles."""
+"""Moves the rows and columns of transformers' KV caches, a layer at a time, so that memory never doubles."""
 
 import copy
 import math
@@ -19,9 +19,14 @@ def new_cache(config: Any, static_length: int | None) -> Any:
     cache = (
         StaticCache(config=text, max_cache_len=static_length) if static_length else DynamicCache(config=text)
     )
-    if strange := {type(layer).__name__ for layer in cache.layers if not hasattr(layer, "keys")}:
+    strange = {type(each).__name__ for each in cache.layers if not _holds_only_keys_and_values(each)}
+    if strange:
         raise InputError(f"a language model whose cache has a {', '.join(strange)} is not supported")
     return EncoderDecoderCache(cache, DynamicCache(config=text)) if config.is_encoder_decoder else cache
+
+
+def _holds_only_keys_and_values(layer: Any) -> bool:
+    return hasattr(layer, "keys") and not hasattr(layer, "recurrent_states")
 
 
 def shortest_window(config: Any) -> float:
@@ -44,8 +49,17 @@ def _put(layer: Any, keys: Tensor, values: Tensor) -> None:
 
 def select_rows(cache: Any, rows: Tensor) -> None:
     for layer in _layers(cache):
-        index = rows.to(layer.keys.device)
-        _put(layer, layer.keys.index_select(0, index), layer.values.index_select(0, index))
+        layer.reorder_cache(rows)
+        _put(layer, layer.keys, layer.values)
+
+
+def select_columns(cache: Any, columns: Tensor) -> None:
+    """Keep each row's own `columns`, in a dynamic cache that has not filled a sliding window."""
+    for layer in _layers(cache):
+        index = columns[:, None, :, None].to(layer.keys.device)
+        _put(layer, layer.keys.take_along_dim(index, 2), layer.values.take_along_dim(index, 2))
+        if hasattr(layer, "cumulative_length"):
+            layer.cumulative_length = columns.shape[1]
 
 
 def absorb(cache: Any, others: Sequence[Any]) -> None:

@@ -5,10 +5,11 @@ When a release of one of them breaks the engine, look here first.
 
 import copy
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 _OWN = (
     "_modules",
@@ -57,6 +58,87 @@ def drop_users_hooks(modules: Iterable[nn.Module]) -> None:
 
 def position_ids(model: Any, inputs: dict[str, Any]) -> Any:
     return model._prepare_position_ids_for_generation(inputs["input_ids"], dict(inputs))
+
+
+def uncompiled(model: Any) -> Any:
+    """What torch.compile's wrapper wraps, or else the model."""
+    return getattr(model, "_orig_mod", model)
+
+
+def has_native_bfloat16() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def attention_of(config: Any) -> str:
+    return config._attn_implementation
+
+
+def with_attention(config: Any, name: str) -> Any:
+    own = copy.copy(config)
+    own._attn_implementation = name
+    return own
+
+
+def would_compile(model: Any, arguments: dict[str, Any], config: Any) -> bool:
+    """Whether `generate` compiles the forward for these arguments and settings."""
+    return model._valid_auto_compile_criteria(arguments, config)
+
+
+def generation_config(model: Any, config: Any, settings: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The config that `generate` will use, and the settings that are no part of one."""
+    return model._prepare_generation_config(config, **settings)
+
+
+def logits_processors(model: Any, **named: Any) -> Any:
+    return model._get_logits_processor(**named)
+
+
+def stopping_criteria(model: Any, **named: Any) -> Any:
+    return model._get_stopping_criteria(**named)
+
+
+def pad_token(config: Any) -> Tensor:
+    """Of a config that `generate` has prepared."""
+    return config._pad_token_tensor
+
+
+def stock_sampling(model: Any, input_ids: Tensor, **named: Any) -> Any:
+    """`generate`'s own loop for greedy decoding and sampling."""
+    return model._sample(input_ids, **named)
+
+
+def proxy_model(
+    model: Any,
+    *,
+    forward: Callable[..., Any],
+    processors: Callable[..., Any],
+    criteria: Callable[..., Any],
+    follow_beams: Callable[[Tensor], None],
+    note_beam_scores: Callable[[Tensor], None],
+) -> Any:
+    """A copy of `model` whose `generate` calls these in place of its own parts."""
+
+    def reorder(cache: Any, beams: Tensor) -> Any:
+        follow_beams(beams)
+        return cache
+
+    def update_finished_beams(**named: Any) -> Any:
+        finished = model._update_finished_beams(**named)
+        note_beam_scores(finished[1])
+        return finished
+
+    proxy = copy_sharing_weights(model)
+    vars(proxy).update(
+        forward=forward,
+        prepare_inputs_for_generation=lambda input_ids, **kwargs: {"input_ids": input_ids},
+        _get_logits_processor=processors,
+        _get_stopping_criteria=criteria,
+        _reorder_cache=reorder,
+        _update_finished_beams=update_finished_beams,
+        _forward_hooks={},
+        _forward_pre_hooks={},
+    )
+    return proxy
 
 
 def _within(name: str, paths: list[str]) -> list[str]:

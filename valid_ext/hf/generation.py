@@ -1,20 +1,23 @@
-"""`generate`: transformers' own search, sampling and stopping, fed by the stream engine."""
+"""`generate`: transformers' own settings, search and stopping, fed by the stream engine."""
 
 import inspect
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from torch import Tensor
-from transformers.modeling_outputs import BaseModelOutput
+from transformers import Cache
 
 from valid_ext.errors import InputError
-from valid_ext.hf.adapter import Driver
-from valid_ext.hf.streams import Streams, unwrap
+from valid_ext.hf import compat
+from valid_ext.hf.adapter import Adapter
+from valid_ext.hf.streams import Streams, as_method
 from valid_ext.hf.trace import Step
+from valid_ext.hf.wrappers import unwrap
 from valid_ext.methods import Method
-from valid_ext.vision.architecture import language_model_of
+from valid_ext.vision.architecture import Tower, language_model_of
 
 _REFUSED = (
+    "adapter_names",
     "assistant_early_exit",
     "assistant_model",
     "constraints",
@@ -30,26 +33,87 @@ _REFUSED = (
     "token_healing",
     "use_mtp",
 )
-_FOR_STREAMS = {"policy", "tower", "images", "preprocess", "cache", "past_key_values", "position_ids"}
-_FOR_SEARCH = {"use_cache", "output_attentions", "output_hidden_states", "logits_to_keep", "return_dict"}
+_CACHE_NAMES = ("cache", "past_key_values")
+_FOR_SEARCH = {"use_cache", "output_attentions", "output_hidden_states"}
+_WITHOUT_EFFECT = ("logits_to_keep", "return_dict")  # only the last position's logits are ever computed
+# The streams behind each cache that a caller holds, from which that conversation's next turn goes on.
+_STREAMS: weakref.WeakKeyDictionary[Any, Streams] = weakref.WeakKeyDictionary()
 
 
 def generate(
-    model: Any, inputs: Tensor | None = None, /, method: Method | None = None, **arguments: Any
+    model: Any,
+    /,
+    *positional: Any,
+    method: Method | str | None = None,
+    policy: str = "wake",
+    tower: Tower | None = None,
+    processor: Any = None,
+    images: Any = None,
+    preprocess: Any = None,
+    seeds: Sequence[int] | None = None,
+    trace: list[Step] | None = None,
+    **arguments: Any,
 ) -> Any:
-    """`model.generate(...)`, decoding with `method`: by default `VaLiD()`.
+    """`model.generate(*positional, **arguments)`, decoding with `method`.
 
-    Beside the model's inputs and generation settings, it takes the options of `Streams` and `generate_from`.
+    method: a `Method`, or its text as in "valid(alpha=0.5)"; by default `VaLiD()`. It may also be positional.
+    policy: when references run, "wake", "joint" or "lazy". It changes results only by rounding.
+    tower: where an unlisted architecture keeps its vision encoder.
+    processor: the model's own, for a method that adds text to the prompt, such as ICD.
+    images, preprocess: for a method that changes the raw photos, such as RITUAL: the PIL images, and a
+        function that makes the inputs from such images.
+    seeds: a seed for each row's sampling, so that the batch changes nothing.
+    trace: a list that gets a `Step` for each token.
     """
-    if isinstance(inputs, Method):
-        inputs, method = None, inputs
     model = unwrap(model)
-    if inputs is not None:
-        arguments[model.main_input_name] = inputs
-    names = (set(inspect.signature(model.forward).parameters) | _FOR_STREAMS) - _FOR_SEARCH
-    settings = {name: arguments.pop(name) for name in set(arguments) - names}
-    _search_config(language_model_of(model), settings)  # refuses before any work is done
-    return generate_from(Streams(model, method, **arguments), **settings)
+    method = next((each for each in positional if isinstance(each, Method | str)), method)
+    arguments = _by_name(model, [each for each in positional if each is not method], arguments)
+    cache = next((c for c in [arguments.pop(name, None) for name in _CACHE_NAMES] if c is not None), None)
+    names = {*inspect.signature(model.forward).parameters, "position_ids"} - _FOR_SEARCH
+    inputs = {name: arguments.pop(name) for name in arguments.keys() & names}
+    _search_config(language_model_of(model), arguments)  # refuses before any work is done
+
+    method, streams = as_method(method), _streams_behind(cache)
+    if streams and streams.model is model and streams.method == method.resolve(streams.architecture):
+        streams.resume(images=images, preprocess=preprocess, **inputs)
+    elif streams:
+        raise InputError("this cache was made with another model or method: leave it out to start afresh")
+    else:
+        sources = {"images": images, "preprocess": preprocess, "processor": processor}
+        streams = Streams(model, method, policy=policy, tower=tower, **sources, **inputs)
+    output = generate_from(streams, trace=trace, seeds=seeds, **arguments)
+
+    returned = output.get(streams.runner.cache_name) if isinstance(output, dict) else None
+    if cache is not None:  # it is filled in place, as by `model.generate`
+        filled = streams.base_cache() if returned is None else returned
+        if type(filled) is type(cache):
+            vars(cache).update(vars(filled))
+        _STREAMS[cache] = streams
+    if returned is not None:
+        _STREAMS[returned] = streams
+    return output
+
+
+def _by_name(model: Any, positional: list[Any], named: dict[str, Any]) -> dict[str, Any]:
+    names = list(inspect.signature(type(model).generate).parameters)[1:]
+    arguments = dict(zip(names, positional, strict=False))
+    if twice := arguments.keys() & named.keys():
+        raise InputError(f"`{min(twice)}` is given twice")
+    arguments |= {name: value for name, value in named.items() if name not in _WITHOUT_EFFECT}
+    if (first := arguments.pop("inputs", None)) is not None:
+        arguments[model.main_input_name] = first
+    return arguments
+
+
+def _streams_behind(cache: Any) -> Streams | None:
+    if cache is None or (isinstance(cache, Cache) and cache not in _STREAMS and not cache.get_seq_length()):
+        return None
+    if not isinstance(cache, Cache) or cache not in _STREAMS:
+        raise InputError(
+            "`past_key_values` must be empty, or a cache that contrastive decoding filled: any other lacks "
+            "the references' caches"
+        )
+    return _STREAMS[cache]
 
 
 def generate_from(
@@ -66,19 +130,16 @@ def generate_from(
         len(seeds) != len(streams) or max(config.num_beams or 1, config.num_return_sequences or 1) > 1
     ):
         raise InputError("`seeds` takes one seed a row, with one beam and one sequence a row")
-    text = streams.text()
     if config.cache_implementation == "static":
-        length = text["input_ids"].shape[1] + (config.max_new_tokens or config.max_length or 20)
-        streams.use_static_cache(length, config)
-    if streams.runner.config.is_encoder_decoder:  # the streams hold the real ones
-        text["encoder_outputs"] = BaseModelOutput(text["attention_mask"][..., None].float())
-    return Driver(streams, config, trace, seeds).run(**text, **settings)
+        streams.use_static_cache(config.max_new_tokens or config.max_length or 20, config)
+    settings = {name: value for name, value in settings.items() if name not in _WITHOUT_EFFECT}
+    return Adapter(streams, config, trace, seeds).run(**settings)
 
 
-def _search_config(speaker: Any, settings: dict[str, Any]) -> Any:
+def _search_config(model: Any, settings: dict[str, Any]) -> Any:
     """The settings that `generate` will use, unless one cannot be honoured."""
     given = {name: value for name, value in settings.items() if name != "generation_config"}
-    config, rest = speaker._prepare_generation_config(settings.get("generation_config"), **given)
+    config, rest = compat.generation_config(model, settings.get("generation_config"), given)
     refused = [name for name in _REFUSED if rest.get(name) or getattr(config, name, None)]
     refused += [
         name for name in ("guidance_scale", "num_beam_groups") if getattr(config, name, None) not in (None, 1)

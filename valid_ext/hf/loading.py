@@ -1,5 +1,6 @@
 """Loads a model and its processor, and makes sure that the model is the checkpoint's."""
 
+import os
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +10,10 @@ from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor,
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 from valid_ext.errors import InputError
+from valid_ext.hf import adapters
+from valid_ext.hf.compat import has_native_bfloat16
+from valid_ext.hf.templates import require_template
+from valid_ext.hf.tiling import set_splitting
 from valid_ext.vision.architecture import language_model_of
 
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
@@ -18,8 +23,22 @@ def first_line(error: Exception) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
-def load(name: str, device: str | None, dtype: str | None) -> tuple[Any, Any]:
-    """It runs no remote code, reads only safetensors, and drops the checkpoint's own decoding settings."""
+def load(
+    name: str | os.PathLike[str],
+    *,
+    device: str | None = None,
+    dtype: Any = None,
+    image_splitting: bool = True,
+) -> tuple[Any, Any]:
+    """A model and its processor, from the hub or a folder, as the commands load them.
+
+    `name` may be a PEFT adapter's, which is put on the model that it names. `device` is by default a GPU if
+    there is one, and "auto" spreads the model out. `dtype` is by default the checkpoint's on a GPU, and on a
+    CPU bfloat16 if that is native and otherwise float32.
+
+    It runs no remote code, reads only safetensors, and drops the checkpoint's own decoding settings.
+    """
+    name = os.fspath(name)
     if not Path(name).is_dir() and (name.startswith((".", "/", "~")) or Path(name).exists()):
         raise InputError(f"{name} is not a folder that holds a model")
     device = device or str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
@@ -29,15 +48,18 @@ def load(name: str, device: str | None, dtype: str | None) -> tuple[Any, Any]:
     except (RuntimeError, AssertionError) as error:
         raise InputError(f"cannot use the device {device!r}: {first_line(error)}") from None
     if dtype is None:  # half precision is slow on a processor that has to emulate it
-        native = device != "cpu" or torch.cpu._is_avx512_bf16_supported()
+        native = device != "cpu" or has_native_bfloat16()
         dtype = "float32" if not native else "bfloat16" if device == "cpu" else "auto"
     try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        base = adapters.base_of(name) or name
+        config = AutoConfig.from_pretrained(base, trust_remote_code=False)
         if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
             raise ValueError(f"it is a {config.model_type}, not a vision-language model")
-        processor = AutoProcessor.from_pretrained(name, trust_remote_code=False)
+        source = name if base == name or adapters.has_processor(name) else base
+        processor = AutoProcessor.from_pretrained(source, trust_remote_code=False)
+        require_template(processor, config.model_type)
         model, report = AutoModelForImageTextToText.from_pretrained(
-            name,
+            base,
             dtype=dtype,
             device_map=device,
             trust_remote_code=False,
@@ -46,16 +68,19 @@ def load(name: str, device: str | None, dtype: str | None) -> tuple[Any, Any]:
             ignore_mismatched_sizes=True,  # so that they are reported, and refused by name
         )
         _require_every_weight(model, report)
+        if base != name:
+            model = adapters.adapt(model, name)
     except Exception as error:  # the hub, the file system and each parser have their own types
         raise InputError(f"cannot load the model {name}: {first_line(error)}") from None
     processor.tokenizer.padding_side = "left"
     if processor.tokenizer.pad_token is None:
         processor.tokenizer.pad_token = processor.tokenizer.eos_token
-    speaker = language_model_of(model)
-    ids = {key: getattr(speaker.generation_config, key, None) for key in _TOKEN_IDS}
+    language_model = language_model_of(model)
+    ids = {key: getattr(language_model.generation_config, key, None) for key in _TOKEN_IDS}
     if ids["pad_token_id"] is None or ids["pad_token_id"] < 0:
         ids["pad_token_id"] = processor.tokenizer.pad_token_id
-    speaker.generation_config = GenerationConfig(**ids)
+    language_model.generation_config = GenerationConfig(**ids)
+    set_splitting(model, processor, image_splitting)
     return model, processor
 
 

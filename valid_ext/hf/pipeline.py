@@ -1,10 +1,9 @@
 """A model with its processor, as the commands use them: photos and questions in, streams out."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby, takewhile
+from itertools import groupby
 from typing import Any, Self
 
 import torch
@@ -17,7 +16,9 @@ from valid_ext.hf.literal import LiteralText
 from valid_ext.hf.loading import first_line, load
 from valid_ext.hf.prompts import TOKEN_TYPES
 from valid_ext.hf.streams import Streams
-from valid_ext.hf.tiling import set_splitting, splitting_options
+from valid_ext.hf.templates import Message, question_messages, render
+from valid_ext.hf.tiling import splitting_options
+from valid_ext.hf.transcript import common_start
 from valid_ext.methods import Method
 from valid_ext.vision.architecture import Architecture, Tower, find_architecture, language_model_of
 
@@ -27,6 +28,7 @@ class Pipeline:
     model: Any
     processor: Any
     tower: Tower | None = None
+    system: str | None = None  # a system prompt, to go before each question
 
     @classmethod
     def load(
@@ -39,8 +41,7 @@ class Pipeline:
         tower: Tower | None = None,
     ) -> Self:
         """From the hub or a folder. `device` may be "auto", to spread the model out."""
-        model, processor = load(name, device, dtype)
-        set_splitting(model, processor, image_splitting)
+        model, processor = load(name, device=device, dtype=dtype, image_splitting=image_splitting)
         find_architecture(model, tower)
         return cls(model, processor, tower)
 
@@ -52,38 +53,40 @@ class Pipeline:
     def architecture(self) -> Architecture:
         return find_architecture(self.model, self.tower)
 
-    def fingerprint(self) -> str:
-        """A hash of a sample of every weight, which tells a retrained checkpoint from its namesake."""
-        digest = hashlib.sha256()
-        for weight in self.model.parameters():
-            if not weight.is_meta:  # offloaded
-                digest.update(
-                    weight.detach().flatten()[:: weight.numel() // 64 + 1].float().cpu().numpy().tobytes()
-                )
-        return digest.hexdigest()[:16]
-
     @cached_property
     def _literal(self) -> LiteralText:
         return LiteralText(self.processor)
 
-    def prompt(self, question: str) -> str:
-        question = self._literal.escape(question)
-        if not self.processor.chat_template:  # InstructBLIP and PaliGemma take the bare question
-            return question
-        message = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": question}]}
-        return str(self.processor.apply_chat_template([message], add_generation_prompt=True))
+    def prompt(self, question: str, photos: int = 1) -> str:
+        return self.render(question_messages(question, photos, self.system))
+
+    def render(self, messages: Sequence[Message]) -> str:
+        """The prompt for these messages. Their text stays text, whatever control tokens it spells."""
+
+        def escaped(part: dict[str, Any]) -> dict[str, Any]:
+            return part | {"text": self._literal.escape(part["text"])} if "text" in part else part
+
+        return render(
+            self.processor, [each | {"content": list(map(escaped, each["content"]))} for each in messages]
+        )
 
     def inputs(self, photos: Sequence[Any], questions: Sequence[str]) -> dict[str, Any]:
-        """The model's inputs for a photo and a question in each row. A question stays text, whatever control
-        tokens it spells. Raises InputError for what the model cannot take."""
-        prompts = [self.prompt(question) for question in questions]
+        """The model's inputs for a question in each row, with a photo or a list of them."""
+        rows = _as_rows(photos)
+        return self.encode(
+            rows, [self.prompt(text, len(row)) for row, text in zip(rows, questions, strict=True)]
+        )
+
+    def encode(self, rows: Sequence[Sequence[Any]], prompts: list[str]) -> dict[str, Any]:
+        """The inputs for each row's photos and prompt. Raises InputError for what the model cannot take."""
+        photos = [photo for row in rows for photo in row]
         options = splitting_options(self.processor)
         if (bos := self.processor.tokenizer.bos_token) and prompts[0].startswith(bos):
             options["add_special_tokens"] = False
-        rows = [[photo] for photo in photos] if self.processor.chat_template else list(photos)
+        images = (list(map(list, rows)) if self.processor.chat_template else photos) if photos else None
         processor = self._literal.processor_for(prompts)
         try:
-            batch = processor(images=rows, text=prompts, padding=True, return_tensors="pt", **options)
+            batch = processor(images=images, text=prompts, padding=True, return_tensors="pt", **options)
         except Exception as error:  # each processor and image library has its own types
             sizes = ", ".join(dict.fromkeys(f"{photo.width} x {photo.height}" for photo in photos))
             raise InputError(
@@ -117,49 +120,69 @@ class Pipeline:
     ) -> Streams:
         """A row for each question, to generate up to `new_tokens`. Rows that have the same photo object share
         its vision pass and, where that is sound, the start of their prompt."""
+        repeats = len({id(photo) for photo in photos}) < len(photos)
+        may_share = repeats and self.architecture.family.causal and not method.row_counts()
+        if may_share and (shared := self._sharing_streams(method, photos, questions, new_tokens, options)):
+            return shared
+        return self._start(method, photos, questions, self.inputs(photos, questions), options)
 
-        def start(photos: Sequence[Any], texts: Sequence[str], inputs: dict[str, Any]) -> Streams:
-            raw: dict[str, Any] = {
-                "images": photos,
-                "preprocess": lambda changed: self.inputs(changed, texts),
-            }
-            return Streams(self.model, method, tower=self.tower, **raw, **options, **inputs)
+    def _start(
+        self,
+        method: Method,
+        photos: Sequence[Any],
+        questions: Sequence[str],
+        inputs: dict[str, Any],
+        options: dict[str, Any],
+    ) -> Streams:
+        return Streams(
+            self.model,
+            method,
+            tower=self.tower,
+            processor=self.processor,
+            images=photos,
+            preprocess=lambda changed: self.inputs(changed, questions),
+            **options,
+            **inputs,
+        )
 
+    def _sharing_streams(
+        self,
+        method: Method,
+        photos: Sequence[Any],
+        questions: Sequence[str],
+        new_tokens: int,
+        options: dict[str, Any],
+    ) -> Streams | None:
+        """Read each photo and the prompts' common start once, and fork. None where that is not sound."""
         distinct = list({id(photo): photo for photo in photos}.values())
-        if len(distinct) < len(photos) and self.architecture.family.causal:
-            prompts = [self.prompt(question) for question in questions]
-            tokenizer = self._literal.processor_for(prompts).tokenizer
-            tokens = tokenizer(prompts, add_special_tokens=False).input_ids
-            common = sum(1 for _ in takewhile(lambda ids: len(set(ids)) == 1, zip(*tokens, strict=False)))
-            common = min(common, min(map(len, tokens)) - 1)  # each row keeps a token of its own
-            ends = [torch.tensor(ids[common:]) for ids in tokens]
-            texts = [questions[0]] * len(distinct)
-            inputs = self.inputs(distinct, texts)
-            cut = inputs["input_ids"].shape[1] - len(ends[0])
-            # Past a sliding window, padding between the two parts would have them both read again.
-            window = shortest_window(self.model.config)
-            fits = cut + max(map(len, ends)) + new_tokens <= window or len(set(map(len, ends))) == 1
-            if fits and (inputs["input_ids"][:, cut:].cpu() == ends[0]).all():
-                inputs |= {
-                    n: inputs[n][:, :cut]
-                    for n in ("input_ids", "attention_mask", *TOKEN_TYPES)
-                    if n in inputs
-                }
-                rows = {id(photo): row for row, photo in enumerate(distinct)}
-                streams = start(distinct, texts, inputs).fork([rows[id(photo)] for photo in photos])
-                masks = [torch.ones_like(end) for end in ends]
-                streams.append(
-                    *(pad_sequence(part, batch_first=True, padding_side="left") for part in (ends, masks))
-                )
-                return streams
-        return start(photos, questions, self.inputs(photos, questions))
+        prompts = [self.prompt(text, len(row)) for row, text in zip(_as_rows(photos), questions, strict=True)]
+        tokens = self._literal.processor_for(prompts).tokenizer(prompts, add_special_tokens=False).input_ids
+        common = min(common_start(tokens[0], row) for row in tokens)  # each row keeps a token of its own
+        ends = [torch.tensor(ids[common:]) for ids in tokens]
+        texts = [questions[0]] * len(distinct)
+        inputs = self.inputs(distinct, texts)
+        cut = inputs["input_ids"].shape[1] - len(ends[0])
+        # Past a sliding window, padding between the two parts would have them both read again.
+        fits = cut + max(map(len, ends)) + new_tokens <= shortest_window(self.model.config)
+        alike = len(set(map(len, _as_rows(photos)))) == 1 and (fits or len(set(map(len, ends))) == 1)
+        if not alike or not (inputs["input_ids"][:, cut:].cpu() == ends[0]).all():
+            return None
+        inputs |= {
+            n: inputs[n][:, :cut] for n in ("input_ids", "attention_mask", *TOKEN_TYPES) if n in inputs
+        }
+        rows = {id(photo): row for row, photo in enumerate(distinct)}
+        streams = self._start(method, distinct, texts, inputs, options).fork(
+            [rows[id(photo)] for photo in photos]
+        )
+        streams.append(pad_sequence(ends, True), pad_sequence([torch.ones_like(end) for end in ends], True))
+        return streams
 
     def answers(self, streams: Streams, *, keep: Sequence[str] = (), **settings: Any) -> list[str]:
         """Each row's generated text, with no special tokens but those to `keep`.
 
         `settings` are those of `generate_from`.
         """
-        start = 0 if streams.runner.config.is_encoder_decoder else streams.text()["input_ids"].shape[1]
+        start = streams.answer_start
         tokenizer = self.processor.tokenizer
         ids = {tokenizer.convert_tokens_to_ids(token): token for token in keep}
         kept = {i: token for i, token in ids.items() if i not in (None, tokenizer.unk_token_id)}
@@ -171,3 +194,7 @@ class Pipeline:
             )
 
         return [text(row).strip() for row in generate_from(streams, **settings)[:, start:].tolist()]
+
+
+def _as_rows(photos: Sequence[Any]) -> list[Sequence[Any]]:
+    return [each if isinstance(each, list | tuple) else [each] for each in photos]

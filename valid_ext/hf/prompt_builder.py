@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 
 from valid_ext.errors import InputError
 from valid_ext.hf import compat
-from valid_ext.hf.inputs import Sources, tidy_inputs, with_instruction
+from valid_ext.hf.inputs import Sources, with_instruction
 from valid_ext.hf.prompts import TOKEN_TYPES, Prompt, pad_left
 from valid_ext.methods import Reference
 from valid_ext.vision.alignment import align
@@ -38,7 +38,7 @@ def _arrive(_: Any, __: Any, arguments: dict[str, Any]) -> None:
 
 
 class PromptBuilder:
-    """The prompts of one batch of inputs. `base` is made at once, keeping what `references` will need.
+    """The prompts of one batch of tidy inputs. `base` is made at once, keeping what `references` will need.
 
     With `opening` false, the inputs continue a conversation, and so take no reference's instruction.
     """
@@ -47,14 +47,14 @@ class PromptBuilder:
         self,
         model: Any,
         architecture: Architecture,
-        inputs: Mapping[str, Any],
+        inputs: dict[str, Any],
         references: Sequence[Reference],
         sources: Sources,
         opening: bool = True,
     ) -> None:
         self._model, self._tower, self._sources = model, architecture.tower, sources
         self._decoder = decoder_path(model)
-        self.inputs = tidy_inputs(model, inputs)
+        self.inputs = inputs
         self._has_images = "pixel_values" in self.inputs
         if self._has_images and any(each.overrides("change_photo") for each in references):
             sources.require_photos()

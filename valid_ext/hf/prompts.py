@@ -24,6 +24,31 @@ def gather(rows: Sequence[tuple[Prompt, int]]) -> Prompt:
     return {name: torch.stack([prompt[name][row] for prompt, row in rows]) for name in rows[0][0]}
 
 
+def widen(prompt: Prompt, width: int) -> Prompt:
+    """With more padding on the left, up to `width` columns."""
+    more = width - prompt["attention_mask"].shape[1]
+    if not more:
+        return prompt
+    return {name: torch.cat([t.new_zeros(len(t), more, *t.shape[2:]), t], 1) for name, t in prompt.items()}
+
+
+def placed_after(last: Tensor, prompt: Prompt) -> Prompt:
+    """A prompt whose positions count from 0, moved to follow the positions `last`."""
+    return prompt | {"position_ids": prompt["position_ids"] + last + 1}
+
+
+def join(first: Prompt, second: Prompt) -> Prompt:
+    """One and then the other, with all the padding moved to the left. What one of them lacks is 0 there."""
+    if "position_ids" in first:
+        second = placed_after(first["position_ids"][:, -1:], second)
+    whole = {}
+    for name, like in (second | first).items():
+        shapes = ((*part["attention_mask"].shape, *like.shape[2:]) for part in (first, second))
+        parts = zip((first, second), shapes, strict=True)
+        whole[name] = torch.cat([p[name].to(like) if name in p else like.new_zeros(s) for p, s in parts], 1)
+    return pad_left(whole, whole["attention_mask"])
+
+
 def positions_after(last: Tensor, mask: Tensor) -> Tensor:
     """The positions of text that follows the positions `last`, `[rows, 1]` or `[rows, 1, axes]`."""
     counts = mask.cumsum(1)
@@ -32,11 +57,9 @@ def positions_after(last: Tensor, mask: Tensor) -> Tensor:
 
 def extend(prompt: Prompt, embeds: Tensor, mask: Tensor, token_type: int) -> Prompt:
     """The prompt and then this text, with all the padding moved to the left."""
-    text = {name: value.new_zeros(*mask.shape, *value.shape[2:]) for name, value in prompt.items()}
-    text |= {"inputs_embeds": embeds, "attention_mask": mask}
+    text = {"inputs_embeds": embeds, "attention_mask": mask}
     if "position_ids" in prompt:
-        text["position_ids"] = positions_after(prompt["position_ids"][:, -1:], mask)
+        text["position_ids"] = positions_after(torch.full_like(prompt["position_ids"][:, -1:], -1), mask)
     if "token_type_ids" in prompt:
-        text["token_type_ids"] += token_type
-    whole = {name: torch.cat([value, text[name].to(value)], 1) for name, value in prompt.items()}
-    return pad_left(whole, whole["attention_mask"])
+        text["token_type_ids"] = torch.full_like(mask, token_type)
+    return join(prompt, text)

@@ -30,10 +30,18 @@ class Step:
 def describe_step(method: Method, logits: Tensor, layer_logits: Tensor, result: Tensor) -> Step:
     before, tokens = logits.softmax(-1).topk(min(10, logits.shape[1]))
     q, after = layer_logits.float().softmax(-1), result.exp()
-    tensors = (
-        *method.weigh(logits, layer_logits),
-        *(tokens, before, q.take_along_dim(tokens[:, None], -1), after.gather(1, tokens)),
-        *reversed(after.topk(tokens.shape[1])),
-        *reversed(q.max(-1)),
-    )
-    return Step(tuple(map(str, method.references())), *(t.cpu() for t in tensors))
+    entropy, weight = method.weigh(logits, layer_logits)
+    top_after, reference_top = after.topk(tokens.shape[1]), q.max(-1)
+    tensors = {
+        "entropy": entropy,
+        "weight": weight,
+        "tokens": tokens,
+        "before": before,
+        "by_reference": q.take_along_dim(tokens[:, None], -1),
+        "after": after.gather(1, tokens),
+        "top_after": top_after.indices,
+        "top_after_chance": top_after.values,
+        "reference_top": reference_top.indices,
+        "reference_top_chance": reference_top.values,
+    }
+    return Step(tuple(map(str, method.references())), **{name: t.cpu() for name, t in tensors.items()})

@@ -4,6 +4,9 @@ A method that is exported here is built in: it has a name in `parse_method`, and
 """
 
 from valid_ext.methods.chain import Chain
+from valid_ext.methods.deco import DeCo
+from valid_ext.methods.dola import DoLa
+from valid_ext.methods.icd import ICD
 from valid_ext.methods.m3id import M3ID
 from valid_ext.methods.mask import MaskOnly
 from valid_ext.methods.method import Method
@@ -15,10 +18,13 @@ from valid_ext.methods.valid import VaLiD
 from valid_ext.methods.vcd import VCD
 
 __all__ = [
+    "ICD",
     "M3ID",
     "RITUAL",
     "VCD",
     "Chain",
+    "DeCo",
+    "DoLa",
     "Exit",
     "MaskOnly",
     "Method",

@@ -1,6 +1,7 @@
 """What a decoding method is: its references, and its rule in terms of the fused op."""
 
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import lru_cache
 from numbers import Integral, Real
@@ -12,13 +13,18 @@ from torch import Tensor
 import valid_ext.op  # noqa: F401
 from valid_ext.errors import InputError
 from valid_ext.methods.reference import Reference
-from valid_ext.op.rule import BETA, check_rule
+from valid_ext.op.rule import BETA, MAX_LAYERS, check_rule
 from valid_ext.vision.architecture import Architecture
 
 PerRow = float | Sequence[float]  # one value for the whole batch, or one for each row
 _OP_ARGUMENTS = ("k", "alpha", "beta", "space", "renormalize")
 _PER_ROW = ("alpha", "beta")
-_TYPES = {int: (Integral, "a whole number"), float: (Real, "a number"), str: (str, "text")}
+_TYPES: dict[Any, tuple[type, str]] = {
+    int: (Integral, "a whole number"),
+    float: (Real, "a number"),
+    str: (str, "text"),
+    bool: (bool, "true or false"),
+}
 
 
 @lru_cache(maxsize=64)
@@ -26,10 +32,17 @@ def on_device(values: float | tuple[float, ...], device: torch.device) -> Tensor
     return torch.tensor(values, dtype=torch.float32, device=device)
 
 
+def layer_numbers(name: str, values: Iterable[int]) -> tuple[int, ...]:
+    numbers = tuple(map(operator.index, values))
+    if not 0 < len(numbers) == len(set(numbers)) <= MAX_LAYERS:
+        raise InputError(f"{name} must be 1 to {MAX_LAYERS} different numbers, not {list(numbers)}")
+    return numbers
+
+
 def call_op(op: Any, logits: Tensor, *tensors: Tensor | None, **arguments: Any) -> Any:
     """Call an op of `torch.ops.valid`, through its `per_row` overload if a setting differs by row."""
     if not any(isinstance(value, Tensor | tuple) for value in arguments.values()):
-        return op(logits, *tensors, **arguments)
+        return op.default(logits, *tensors, **arguments)
     for name in arguments.keys() & {*_PER_ROW, "temperature"}:
         if not isinstance(arguments[name], Tensor):
             arguments[name] = on_device(arguments[name], logits.device)
@@ -49,7 +62,7 @@ class Method:
 
     def __post_init__(self) -> None:
         for field in fields(self):
-            value, (kind, noun) = getattr(self, field.name), _TYPES.get(field.type, (object, ""))  # type: ignore[arg-type]
+            value, (kind, noun) = getattr(self, field.name), _TYPES.get(field.type, (object, ""))
             if field.name in _PER_ROW and not isinstance(value, Real | None):
                 object.__setattr__(self, field.name, _per_row(field.name, value))
             elif not isinstance(value, kind):

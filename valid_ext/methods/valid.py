@@ -1,15 +1,14 @@
 """VaLiD: contrast with earlier vision layers."""
 
-import operator
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, asdict, dataclass
 from numbers import Integral
 from typing import Any, ClassVar, Self
 
 from valid_ext.errors import InputError
-from valid_ext.methods.method import Method, PerRow
+from valid_ext.methods.method import Method, PerRow, layer_numbers
 from valid_ext.methods.reference import Tap
-from valid_ext.op.rule import ALPHA, BETA, MAX_LAYERS, SPACE, K
+from valid_ext.op.rule import ALPHA, BETA, SPACE, K
 from valid_ext.vision.architecture import Architecture
 
 
@@ -39,10 +38,7 @@ class VaLiD(Method):
         if not isinstance(self.k, Integral | None) or not all(s in (True, False, None) for s in switches):
             raise InputError("k must be a whole number, and renormalize, align and paper true or false")
         if self.layers is not None:
-            layers = tuple(map(operator.index, self.layers))
-            if not 0 < len(layers) == len(set(layers)) <= MAX_LAYERS:
-                raise InputError(f"layers must be 1 to {MAX_LAYERS} different numbers, not {list(layers)}")
-            object.__setattr__(self, "layers", layers)
+            object.__setattr__(self, "layers", layer_numbers("layers", self.layers))
 
     def resolve(self, architecture: Architecture) -> Self:
         fields: dict[str, Any] = {"k": K, "alpha": ALPHA, "beta": BETA, "space": SPACE, "align": False}

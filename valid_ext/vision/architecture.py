@@ -28,18 +28,19 @@ class Family:
     norm: str | None = None  # the last part of its name
     paper_layers: dict[int, range] = field(default_factory=dict)  # by depth
     causal: bool | None = True  # whether a prompt's tokens are blind to the text after them; None if unknown
+    chat: bool = True  # whether it needs a chat template
 
 
 FAMILIES = {
     "gemma3": Family("post_layernorm"),
     "idefics3": Family("post_layernorm"),
-    "instructblip": Family("post_layernorm", {39: range(29, 40, 2)}, causal=False),
+    "instructblip": Family("post_layernorm", {39: range(29, 40, 2)}, causal=False, chat=False),
     "internvl": Family("layernorm"),
     "llava": Family(paper_layers={24: range(12, 25, 2)}),
     "llava_next": Family(),
     "llava_onevision": Family(),
     "mistral3": Family("multi_modal_projector.norm"),
-    "paligemma": Family("post_layernorm", causal=False),
+    "paligemma": Family("post_layernorm", causal=False, chat=False),
     "qwen2_5_vl": Family("merger.ln_q"),
     "qwen2_vl": Family("merger.ln_q"),
     "qwen3_vl": Family("merger.norm"),
@@ -57,7 +58,6 @@ class Architecture:
     vision_depth: int
     family: Family
     language_depth: int = 0
-    tied: bool = False  # whether the language model's head shares its embedding's weights
 
     def check(self, layer: int) -> int:
         if not 0 <= layer <= self.vision_depth:
@@ -109,9 +109,9 @@ def find_architecture(
     tower = replace(tower, standard=tower.standard % (depth + 1), also=also)
     tower = replace(tower, blocks=paths[tower.blocks], norm=tower.norm and paths[tower.norm])
     text = config.get_text_config(decoder=True)
-    tied = any(getattr(each, "tie_word_embeddings", False) for each in (config, text))
+
     language_depth = getattr(text, "num_decoder_layers", None) or text.num_hidden_layers
-    return Architecture(tower, depth, family, language_depth, tied)
+    return Architecture(tower, depth, family, language_depth)
 
 
 def _modules_in_use(module: Any, name: str = "", path: str = "") -> Iterator[tuple[str, str, Any]]:
@@ -137,5 +137,10 @@ def language_model_of(model: Any) -> Any:
 
 def decoder_path(model: Any) -> str:
     """The name of the module that takes the merged embeddings."""
-    decoder = model.get_decoder() if language_model_of(model) is model else language_model_of(model)
-    return next(name for name, module in model.named_modules() if module is decoder)
+    return path_of(
+        model, model.get_decoder() if language_model_of(model) is model else language_model_of(model)
+    )
+
+
+def path_of(model: Any, part: nn.Module) -> str:
+    return next(name for name, module in model.named_modules() if module is part)

@@ -1,0 +1,67 @@
+"""Calls the language model."""
+
+import functools
+import inspect
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import GenerationConfig
+
+from valid_ext.hf import caches, compat
+from valid_ext.hf.attention import with_grouped_attention
+from valid_ext.hf.exits import with_exits
+from valid_ext.vision.architecture import decoder_path, language_model_of
+
+
+class LanguageModelRunner:
+    """Calls the language model, through the model's own preparation of masks and positions."""
+
+    def __init__(self, model: Any, exits: Sequence[tuple[int, bool]] = ()) -> None:
+        self.module, self.exits = language_model_of(model), exits
+        self._forward = with_exits(self.module, exits) if exits else self.module
+        self.config = self.module.config
+        parameters = inspect.signature(self.module.forward).parameters
+        # transformers renamed it.
+        self.cache_name = "cache" if "cache" in parameters else "past_key_values"
+        self._last_only = {"logits_to_keep": 1 + len(exits)} if "logits_to_keep" in parameters else {}
+        self.static_length: int | None = None
+        self.one_token_forward = with_grouped_attention(self._forward)
+
+    @functools.cached_property
+    def window(self) -> float:
+        return caches.shortest_window(self.config)
+
+    def use_static_cache(self, length: int, generation_config: Any = None) -> None:
+        """And compile the one-token forward wherever `generate` would."""
+        self.static_length, config = length, generation_config or GenerationConfig()
+        arguments = {self.cache_name: caches.new_cache(self.config, length)}
+        if not self.exits and compat.would_compile(self.module, arguments, config):
+            self.one_token_forward = self.module.get_compiled_call(config.compile_config)
+
+    def __call__(self, ids: Tensor, cache: Any, deepstack: Tensor | None = None, **inputs: Any) -> Tensor:
+        """The logits at the last position, `[streams, 1 + exits, V]`: the model's own, then each exit's."""
+        first = "inputs_embeds" in inputs
+        forward = self._forward if first or ids.shape[1] > 1 else self.one_token_forward
+        if (positions := inputs.get("position_ids")) is not None and positions.ndim == 3:
+            inputs["position_ids"] = positions.movedim(-1, 0)
+        if deepstack is not None:
+            path = decoder_path(self.module)
+            extra = {
+                "visual_pos_masks": deepstack.new_ones(deepstack.shape[:2], dtype=torch.bool),
+                "deepstack_visual_embeds": deepstack.flatten(0, 1).unbind(1),
+            }
+            forward = compat.copy_sharing_weights(self._forward, [path])
+            forward.get_submodule(path).register_forward_pre_hook(
+                lambda _, a, named: (a, named | extra), with_kwargs=True
+            )
+        inputs |= {self.cache_name: cache, **self._last_only}
+        prepared = self.module.prepare_inputs_for_generation(
+            ids, is_first_iteration=first, use_cache=True, **inputs
+        )
+        if prepared.get("token_type_ids") is not None:  # they were cut to the new columns
+            prepared["token_type_ids"] = inputs["token_type_ids"].to(prepared["token_type_ids"])
+        logits = forward(**prepared, return_dict=True).logits[:, -1 - len(self.exits) :]
+        # A compiled forward reuses its output's memory, and a slice would keep every position's.
+        return logits if self._last_only and not self.static_length else logits.clone()

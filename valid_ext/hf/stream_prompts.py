@@ -1,0 +1,60 @@
+"""Each stream's prompt, through the turns of a conversation."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, Self
+
+from valid_ext.hf.prompt_builder import PromptBuilder
+from valid_ext.hf.prompts import Prompt, extend, gather, join, widen
+from valid_ext.hf.transcript import Transcript
+from valid_ext.methods import Reference
+
+
+class TurnPrompts:
+    """What one batch of inputs gives each stream, all as wide. Stream 0 is the base.
+
+    The references' are made when first needed, and the recorded vision layers are then let go.
+    """
+
+    def __init__(self, builder: PromptBuilder, references: Sequence[Reference]) -> None:
+        self._builder: PromptBuilder | None = builder
+        self._references, self.width = references, builder.width
+        self._made = [widen(builder.base, self.width)]
+
+    def __getitem__(self, stream: int) -> Prompt:
+        if stream and (builder := self._builder) is not None:
+            self._made = [self._made[0], *(widen(builder.prompt(r), self.width) for r in self._references)]
+            self._builder = None
+        return self._made[stream]
+
+
+class StreamPrompts:
+    """Whole prompts: the first turn's, and any later turn that brought images, with the text between."""
+
+    def __init__(self, first: TurnPrompts, embedding: Any, text_type: int) -> None:
+        self._last, self.width = first, first.width
+        self._earlier: tuple[StreamPrompts, Transcript] | None = None
+        self._embedding, self._text_type = embedding, text_type
+
+    def followed_by(self, transcript: Transcript, turn: TurnPrompts) -> Self:
+        """With a prompt for each of the transcript's rows: all its text, and then `turn`."""
+        longer = copy.copy(self)
+        longer._earlier, longer._last = (self, copy.copy(transcript)), turn
+        longer.width = self.width + len(transcript) + turn.width
+        return longer
+
+    def of(self, keys: Sequence[tuple[int, int]]) -> Prompt:
+        """A row for each prompt's number and stream."""
+        last = gather([(self._last[stream], origin) for origin, stream in keys])
+        if self._earlier is None:
+            return last
+        prompts, transcript = self._earlier
+        return join(prompts.with_text(keys, transcript, len(transcript)), last)
+
+    def with_text(self, ids: Sequence[tuple[int, int]], transcript: Transcript, count: int) -> Prompt:
+        """For each row and stream, its prompt and then its first `count` tokens."""
+        prompt = self.of([(transcript.origins[row], stream) for row, stream in ids])
+        text = [row for row, _ in ids], slice(count)
+        return extend(
+            prompt, self._embedding(transcript.tokens[text]), transcript.mask[text], self._text_type
+        )

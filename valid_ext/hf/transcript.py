@@ -1,0 +1,89 @@
+"""The text of each row: its prompt, and the tokens after it. Every stream of the row reads the same."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from valid_ext.errors import InputError
+from valid_ext.hf.prompts import pad_left
+
+
+@dataclass
+class Transcript:
+    """No tensor or list of it is changed in place, so a shallow copy is independent."""
+
+    prompt_ids: Tensor  # [prompts, columns]
+    prompt_mask: Tensor
+    pad: int
+
+    def __post_init__(self) -> None:
+        self.origins = list(range(len(self.prompt_ids)))  # each row's prompt
+        self.tokens, self.mask = self.prompt_ids[:, :0], self.prompt_mask[:, :0]  # [rows, count]
+        self.padded = 0  # the count of tokens when some were last padding
+        self.spare = 0  # how many more columns there are than `whole` gives
+
+    def __len__(self) -> int:
+        return self.tokens.shape[1]
+
+    def prompts(self) -> dict[str, Tensor]:
+        return {"input_ids": self.prompt_ids[self.origins], "attention_mask": self.prompt_mask[self.origins]}
+
+    def whole(self) -> dict[str, Tensor]:
+        """Each row's prompt and tokens, with the padding on the left."""
+        ids, mask = self.prompts().values()
+        ids, mask = torch.cat([ids, self.tokens], 1), torch.cat([mask, self.mask], 1)
+        if self.padded:
+            ids, mask = pad_left({"ids": ids, "mask": mask}, mask).values()
+        trim = torch.nn.functional.pad
+        return {
+            "input_ids": trim(ids, (-self.spare, 0), value=self.pad),
+            "attention_mask": trim(mask, (-self.spare, 0)),
+        }
+
+    def tidy(self, tokens: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        """As `[rows, count]` with the padding on the left, and with a mask only if there is padding."""
+        tokens = (tokens[:, None] if tokens.ndim == 1 else tokens).to(self.tokens)
+        if len(tokens) != len(self.origins):
+            raise InputError(f"tokens must have {len(self.origins)} rows, not {len(tokens)}")
+        if mask is None or mask.all():
+            return tokens, None
+        mask = mask.reshape(tokens.shape).to(self.mask)
+        if not mask.any(1).all():
+            raise InputError("`mask` must keep at least one token in each row")
+        tokens, mask = pad_left(
+            {"tokens": tokens.masked_fill(mask == 0, self.pad), "mask": mask}, mask
+        ).values()
+        return tokens, mask
+
+    def add(self, tokens: Tensor, mask: Tensor | None) -> None:
+        """Of what `tidy` returns."""
+        self.tokens = torch.cat([self.tokens, tokens], 1)
+        self.mask = torch.cat([self.mask, self.mask.new_ones(tokens.shape) if mask is None else mask], 1)
+        if mask is not None:
+            self.padded = len(self)
+
+    def keep(self, counts: Tensor) -> None:
+        """Keep the first so many real tokens of each row."""
+        mask = self.mask * (self.mask.cumsum(1) <= counts[:, None])
+        length = int(mask.any(0).flip(0).cumsum(0).count_nonzero())
+        self.mask = mask[:, :length]
+        self.tokens = self.tokens[:, :length].masked_fill(self.mask == 0, self.pad)
+        self.padded = 0 if self.mask.all() else length
+
+    def close_gaps(self) -> None:
+        self.tokens, self.mask = pad_left({"tokens": self.tokens, "mask": self.mask}, self.mask).values()
+
+    def select(self, rows: list[int]) -> None:
+        self.origins = [self.origins[row] for row in rows]
+        self.tokens, self.mask = self.tokens[rows], self.mask[rows]
+
+
+def real_tokens(ids: Tensor, mask: Tensor) -> list[list[int]]:
+    return [row[kept != 0].tolist() for row, kept in zip(ids, mask, strict=True)]
+
+
+def common_start(first: list[int], second: list[int]) -> int:
+    """How many tokens of `first` can stay if it is to become `second`, whose last token is read afresh."""
+    pairs = zip(first, second[:-1], strict=False)
+    return next((i for i, (a, b) in enumerate(pairs) if a != b), min(len(first), len(second) - 1))
