@@ -1,6 +1,5 @@
 import io
 import struct
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -80,8 +79,7 @@ def test_photos_come_upright_at_any_size(kind, size):
     stored, exif = Image.new("RGB", (128, 64), "blue"), Image.Exif()
     stored.paste("red", (0, 0, 64, 32))
     exif[ExifTags.Base.Orientation] = 6
-    heic = Path(__file__).with_name("sideways.heic")  # the same picture, as there is no encoder here
-    data = heic.read_bytes() if kind == "HEIF" else encoded(stored, kind, exif=exif.tobytes())
+    data = encoded(stored, kind, exif=exif.tobytes())
     photo = open_photo(data, size)
     assert photo_size(data) == (64, 128)
     assert photo.size == (size or (64, 128))

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from valid_ext.evaluation.benchmarks import chair
-from valid_ext.evaluation.benchmarks.reasoning import final_answer
+from valid_ext.reasoning import final_answer
 
 
 @pytest.mark.parametrize(

@@ -64,7 +64,7 @@ def layers(
     from valid_ext.evaluation.runs.runner import BenchmarkRunner
 
     runner = BenchmarkRunner(model.load(), True, suffix, 1, batch_size)
-    runner.require_first_token("valid inspect")
+    runner.first_token.require("valid inspect")
     check_items(runner, suites)
     found = survey(
         runner,

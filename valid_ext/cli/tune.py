@@ -63,7 +63,7 @@ def run(
         pipeline, suite.yes_no, suffix, 1 if suite.yes_no else max_new_tokens, batch_size
     )
     if suite.yes_no:
-        runner.require_first_token("tuning on yes/no questions")
+        runner.first_token.require("tuning on yes/no questions")
     check_items(runner, suites)
     tuned = tuning.tune(runner, suite, buckets)
     write_json(out, tuned.record(model.record(pipeline), suites))

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from functools import lru_cache
 from pathlib import PureWindowsPath
 
-from valid_ext.evaluation.benchmarks.reasoning import final_answer
 from valid_ext.evaluation.benchmarks.suite import Question, Suite
 from valid_ext.evaluation.readers import fields
 from valid_ext.evaluation.readers.records import Record
+from valid_ext.reasoning import final_answer
 
 # Words that say nothing of what is asked. "imange" is a misprint in POPE's files, which some copies mend.
 _FRAME = re.compile(r"an?|any|the|this|is|are|there|do|does|in|of|show|contain|iman?ge|picture|photo")

@@ -12,7 +12,6 @@ from typing import Any
 
 from valid_ext.errors import InputError
 from valid_ext.evaluation.benchmarks.mentions import Vocabulary
-from valid_ext.evaluation.benchmarks.reasoning import final_answer
 from valid_ext.evaluation.benchmarks.suite import (
     Answered,
     Numbers,
@@ -26,6 +25,7 @@ from valid_ext.evaluation.benchmarks.suite import (
 from valid_ext.evaluation.benchmarks.wording import wording_counts, wording_metrics
 from valid_ext.evaluation.readers import fields
 from valid_ext.evaluation.readers.records import Parsed, Record, each, read_json, read_records
+from valid_ext.reasoning import final_answer
 
 PROMPT = "Describe this image."
 # A photo's number, alone or as COCO writes it into a file's name

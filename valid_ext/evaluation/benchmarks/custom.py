@@ -14,7 +14,6 @@ from typing import Any
 from valid_ext.errors import InputError
 from valid_ext.evaluation.benchmarks.chair import PROMPT
 from valid_ext.evaluation.benchmarks.pope import Pope
-from valid_ext.evaluation.benchmarks.reasoning import final_answer
 from valid_ext.evaluation.benchmarks.suite import Answered, Numbers, Question, Suite, Totals, percent
 from valid_ext.evaluation.benchmarks.wording import wording_counts, wording_metrics
 from valid_ext.evaluation.benchmarks.yes_no import meaning
@@ -22,6 +21,7 @@ from valid_ext.evaluation.readers import fields
 from valid_ext.evaluation.readers.layouts import column_name
 from valid_ext.evaluation.readers.records import Record, as_label, each, read_records
 from valid_ext.photos import photos_in
+from valid_ext.reasoning import final_answer
 
 _NUMBERS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
 _SAME = {"a": "", "an": "", "the": ""} | {word: str(number) for number, word in enumerate(_NUMBERS)}

@@ -7,11 +7,11 @@ from functools import cached_property
 from pathlib import Path
 
 from valid_ext.errors import InputError
-from valid_ext.evaluation.benchmarks.reasoning import final_answer
 from valid_ext.evaluation.benchmarks.suite import Answered, Numbers, Photo, Question, Suite, Totals, percent
 from valid_ext.evaluation.benchmarks.yes_no import YesNoSuite, classification
 from valid_ext.evaluation.readers import hub
 from valid_ext.evaluation.readers.records import Record, each, read_lines, refuse
+from valid_ext.reasoning import final_answer
 
 PARTS = {
     "perception": (

@@ -14,10 +14,10 @@ import numpy as np
 from PIL import Image
 
 from valid_ext.errors import InputError
-from valid_ext.evaluation.benchmarks.reasoning import unfinished_notes
 from valid_ext.evaluation.readers import fields
 from valid_ext.evaluation.readers.records import Parsed, Record, by_id, each
 from valid_ext.photos import Size, open_photo, photo_size
+from valid_ext.reasoning import unfinished_notes
 
 # A count or a metric: one number, or an array with one for each resample of the photos.
 Numbers = Any

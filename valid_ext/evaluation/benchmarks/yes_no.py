@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from valid_ext.evaluation.benchmarks.margins import auroc
-from valid_ext.evaluation.benchmarks.reasoning import final_answer
 from valid_ext.evaluation.benchmarks.suite import Answered, Numbers, Question, Scorer, Suite, Totals, percent
+from valid_ext.reasoning import final_answer
 
 _FIRST_SENTENCE = re.compile(r"[^\W_][^.!?]*")
 _WORD = re.compile(r"[^\W_]+(?:'[^\W_]+)?")

@@ -83,7 +83,7 @@ class Experiment:
         methods = {}
         for name, arm in self.arms.items():
             if arm.yes_bias:
-                runner.require_first_token("the yes-bias of --controls")
+                runner.first_token.require("the yes-bias of --controls")
             for each in (MARGINS, name) if arm.yes_bias else (name,):
                 methods[each] = {
                     "method": describe(arm.method),

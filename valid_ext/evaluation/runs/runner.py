@@ -10,12 +10,12 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from valid_ext.errors import InputError
-from valid_ext.evaluation.benchmarks import reasoning
+from valid_ext import reasoning
 from valid_ext.evaluation.benchmarks.margins import method_margins
 from valid_ext.evaluation.benchmarks.suite import Question, Replies
 from valid_ext.hf.pipeline import Pipeline
 from valid_ext.hf.streams import Streams
+from valid_ext.hf.yes_no import YesOrNo
 from valid_ext.methods import Method
 from valid_ext.photos import Size
 from valid_ext.seeds import seed_from
@@ -40,21 +40,14 @@ class BenchmarkRunner:
     _reduced: dict[Size, Size | None] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @cached_property
-    def reasons(self) -> bool:
-        """Whether the chat template starts the model's reply inside its reasoning."""
-        return reasoning.final_answer(self.pipeline.prompt("").rstrip()[-16:]) is None
+    def first_token(self) -> YesOrNo:
+        return YesOrNo(self.pipeline)
 
     @property
     def new_tokens(self) -> int:
-        return self.max_new_tokens or (8 if self.yes_no else 256) + _REASONING_TOKENS * self.reasons
-
-    def require_first_token(self, purpose: str) -> None:
-        if not all(self._answer_tokens):
-            raise InputError(f"{purpose} needs a model that has one token for yes and one for no")
-        if self.reasons:
-            raise InputError(
-                f"{purpose} takes a reply's first token for its answer, but this model reasons first"
-            )
+        return (
+            self.max_new_tokens or (8 if self.yes_no else 256) + _REASONING_TOKENS * self.first_token.reasons
+        )
 
     def batches(self, questions: Sequence[Question]) -> list[list[Question]]:
         """In order, splitting no photo's run of questions that fits in one."""
@@ -109,40 +102,22 @@ class BenchmarkRunner:
         seeds = [seed_from(key) for key in keys]
         settings = {"max_new_tokens": self.new_tokens, "seeds": seeds, **(PAPER_SAMPLING if sample else {})}
         streams, margins = self.streams(method.seeded(seed), questions), None
-        if self.yes_no and not self.reasons:  # The streams keep this step, so decoding does not repeat it.
+        if self.yes_no and not self.first_token.reasons:  # decoding does not repeat this step
             logits, layer_logits = streams.step()
             margins = self.margins(logits, streams.method.contrast(logits, layer_logits, streams.steps))
         replies = self.pipeline.answers(streams, keep=reasoning.MARKS, **settings)
-        if self.reasons:  # Without its opening mark, reasoning that was cut off would pass for an answer.
+        if self.first_token.reasons:  # without this mark, reasoning that was cut off passes for an answer
             replies = [reasoning.OPENING + reply for reply in replies]
         return Replies(replies, margins if all(reasoning.final_answer(r) == r for r in replies) else None)
 
-    @cached_property
-    def _answer_tokens(self) -> list[list[int]]:
-        tokenizer = self.pipeline.processor.tokenizer
-        return [
-            sorted(
-                {
-                    token
-                    for form in (word, word.title(), word.upper())
-                    for token in tokenizer.encode(form, add_special_tokens=False)
-                    + tokenizer.encode(f" {form}", add_special_tokens=False)
-                    if tokenizer.decode(token).strip().lower() == word
-                }
-            )
-            for word in ("yes", "no")
-        ]
-
-    def _likeliest(self, scores: Tensor) -> Tensor:
-        """`[..., 2]`: the score of the likeliest token for yes, and of that for no."""
-        return torch.stack([scores[..., tokens].amax(-1) for tokens in self._answer_tokens], -1).float().cpu()
-
     def yes_and_no(self, logits: Tensor) -> Tensor:
         """`[..., 2]`: the log-probabilities of yes and of no."""
-        return self._likeliest(logits.float().log_softmax(-1))
+        return self.first_token.likeliest(logits.float().log_softmax(-1))
 
     def margins(self, logits: Tensor, result: Tensor) -> list[float] | None:
         """Each row's lead of yes over no, in the `result` that a method made of the model's `logits`."""
-        if not all(self._answer_tokens):  # a vocabulary in which yes or no is no single token
+        if not all(self.first_token.tokens):  # a vocabulary in which yes or no is no single token
             return None
-        return method_margins(self._likeliest(logits).numpy(), self._likeliest(result).numpy())
+        return method_margins(
+            self.first_token.likeliest(logits).numpy(), self.first_token.likeliest(result).numpy()
+        )
