@@ -11,6 +11,7 @@ from valid_ext.vision.taps import VisionLayers
 
 if TYPE_CHECKING:
     from valid_ext.hf.applying import apply
+    from valid_ext.hf.distrusting import distrust
     from valid_ext.hf.generation import generate, generate_from
     from valid_ext.hf.loading import load
     from valid_ext.hf.streams import Streams
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 _LAZY = {
     "Streams": "streams",
     "apply": "applying",
+    "distrust": "distrusting",
     "load": "loading",
     "generate": "generation",
     "generate_from": "generation",
@@ -31,6 +33,7 @@ __all__ = [
     "VisionLayers",
     "apply",
     "backend",
+    "distrust",
     "generate",
     "generate_from",
     "load",

@@ -30,6 +30,10 @@ from valid_ext.cli.terminal import echo
 @click.option(
     "--compare", is_flag=True, help="Show the answer beside plain decoding's, in place of streaming it."
 )
+@click.option(
+    "--distrust", is_flag=True, help="Score each thing that the answer names, and mark the doubtful."
+)
+@click.option("--json", "as_json", is_flag=True, help="Print each answer, and any scores, as JSON.")
 @click.option("--max-new-tokens", type=COUNT, default=256, help="The longest answer.")
 @click.option("--temperature", type=click.FloatRange(min=0), default=0.0, help="Sample at this; 0 is greedy.")
 @click.option(
@@ -43,6 +47,8 @@ def generate(
     method: str,
     choice: MethodChoice,
     compare: bool,
+    distrust: bool,
+    as_json: bool,
     max_new_tokens: int,
     temperature: float,
     seed: int,
@@ -57,7 +63,8 @@ def generate(
     settings: dict[str, Any] = {"max_new_tokens": max_new_tokens, "seeds": [seed]}
     if temperature:
         settings |= {"do_sample": True, "temperature": temperature, "top_k": 0}
-    if not compare:
+    streamed = not (compare or distrust or as_json)
+    if streamed:
         from transformers import TextStreamer
 
         class Streamer(TextStreamer):
@@ -71,10 +78,17 @@ def generate(
         name: pipeline.answers(pipeline.streams(each.seeded(seed), [photos], [prompt]), **settings)[0]
         for name, each in methods.items()
     }
-    if compare:
-        from valid_ext.cli.tables import print_side_by_side
+    if streamed:
+        return
+    from valid_ext.cli.answers import print_answers, print_json
+    from valid_ext.hf.distrusting import distrust as score
 
-        print_side_by_side(answers)
+    mentions = {
+        name: score(pipeline.model, pipeline.processor, photos, text, tower=pipeline.tower)
+        for name, text in answers.items()
+        if distrust
+    }
+    (print_json if as_json else print_answers)(answers, mentions)
 
 
 @click.command(cls=Command)

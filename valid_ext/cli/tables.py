@@ -1,9 +1,7 @@
 """Tables in a terminal. No text in them is read as markup, and no cell is ever cut short."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 
-import rich.table
-from rich import box
 from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
@@ -41,11 +39,3 @@ def _lines(table: Table) -> Iterator[str]:
         spaces = (" " * (size - cell_len(cell)) for cell in cells)
         padded.append([c + s if place < table.names else s + c for c, s in zip(cells, spaces, strict=True)])
     return ("  ".join(cells).rstrip() for cells in zip(*padded, strict=True))
-
-
-def print_side_by_side(texts: Mapping[str, str]) -> None:
-    table = rich.table.Table(box=box.SIMPLE_HEAD, show_edge=False, expand=True)
-    for name in texts:
-        table.add_column(_text(name), ratio=1, overflow="fold")
-    table.add_row(*map(_text, texts.values()))
-    Console().print(table)

@@ -120,10 +120,15 @@ class Adapter:
             stopping_criteria(input_ids, None)
             if self.streamer is not None:
                 self.streamer.put(tokens.cpu())
+        return self.as_output(input_ids)
+
+    def as_output(self, sequences: Tensor) -> Any:
+        """Ends a loop of our own as `generate`'s ends."""
         if self.streamer is not None:
             self.streamer.end()
-        kind = GenerateEncoderDecoderOutput if model.config.is_encoder_decoder else GenerateDecoderOnlyOutput
-        return kind(sequences=input_ids) if generation_config.return_dict_in_generate else input_ids
+        seq2seq = self.streams.runner.config.is_encoder_decoder
+        kind = GenerateEncoderDecoderOutput if seq2seq else GenerateDecoderOnlyOutput
+        return kind(sequences=sequences) if self.config.return_dict_in_generate else sequences
 
     def _sample(self, input_ids: Tensor, scores: Tensor, temperature: float) -> Tensor:
         logits, layer_logits, own = self._operands(input_ids, scores)
@@ -221,8 +226,7 @@ class Adapter:
                 contested &= ~self.stopped
         layer_logits = own = streams.layer_logits(contested).to(logits.device)
         if self.before:
-            # References get the base's masks and penalties, or the contrast would amplify them.
-            layer_logits = own + (logits - scores).nan_to_num(0, 0, -torch.inf)[:, None]
+            layer_logits = with_same_change(own, scores, logits)
         return logits, layer_logits, own
 
     def contrast(self, input_ids: Tensor, scores: Tensor) -> Tensor:
@@ -249,6 +253,11 @@ class Adapter:
             rows = broken & ~(self.stopped if self.pads else self.stopped.all())
         self.failed = rows.any() | self.failed
         self.recent.append((rows, logits, layer_logits))
+
+
+def with_same_change(layer_logits: Tensor, before: Tensor, after: Tensor) -> Tensor:
+    """References get the base's masks and penalties, or the contrast would amplify them."""
+    return layer_logits + (after - before).nan_to_num(0, 0, -torch.inf)[:, None]
 
 
 def _settled(level: Tensor, scores: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from valid_ext.hf.adapter import Adapter
 from valid_ext.hf.streams import Streams, as_method
 from valid_ext.hf.trace import Step
 from valid_ext.hf.wrappers import unwrap
-from valid_ext.methods import Method
+from valid_ext.methods import Method, Verify
 from valid_ext.vision.architecture import Tower, language_model_of
 
 _REFUSED = (
@@ -59,7 +59,7 @@ def generate(
     method: a `Method`, or its text as in "valid(alpha=0.5)"; by default `VaLiD()`. It may also be positional.
     policy: when references run, "wake", "joint" or "lazy". It changes results only by rounding.
     tower: where an unlisted architecture keeps its vision encoder.
-    processor: the model's own, for a method that adds text to the prompt, such as ICD.
+    processor: the model's own, for a method that adds text of its own, such as ICD and Verify.
     images, preprocess: for a method that changes the raw photos, such as RITUAL: the PIL images, and a
         function that makes the inputs from such images.
     seeds: a seed for each row's sampling, so that the batch changes nothing.
@@ -133,6 +133,10 @@ def generate_from(
     if config.cache_implementation == "static":
         streams.use_static_cache(config.max_new_tokens or config.max_length or 20, config)
     settings = {name: value for name, value in settings.items() if name not in _WITHOUT_EFFECT}
+    if isinstance(streams.method, Verify):
+        from valid_ext.hf.verifying import VerifyingAdapter  # it asks through a Pipeline, which decodes here
+
+        return VerifyingAdapter(streams, config, trace, seeds).run(**settings)
     return Adapter(streams, config, trace, seeds).run(**settings)
 
 

@@ -20,6 +20,16 @@ def pad_left(tensors: dict[str, Any], keep: Tensor) -> dict[str, Any]:
     return {name: value[rows.to(value.device), order.to(value.device)] for name, value in tensors.items()}
 
 
+def without_last(prompt: Prompt, counts: Tensor) -> Prompt:
+    """Less each row's last so many tokens."""
+    mask = prompt["attention_mask"]
+    mask = mask * (torch.arange(mask.shape[1], 0, -1, device=mask.device) > counts[:, None].to(mask))
+    width = max(1, int(mask.sum(1).max()))
+    return {
+        name: value[:, -width:] for name, value in pad_left(prompt | {"attention_mask": mask}, mask).items()
+    }
+
+
 def gather(rows: Sequence[tuple[Prompt, int]]) -> Prompt:
     return {name: torch.stack([prompt[name][row] for prompt, row in rows]) for name in rows[0][0]}
 

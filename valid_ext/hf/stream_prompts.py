@@ -4,8 +4,10 @@ import copy
 from collections.abc import Sequence
 from typing import Any, Self
 
+from torch import Tensor
+
 from valid_ext.hf.prompt_builder import PromptBuilder
-from valid_ext.hf.prompts import Prompt, extend, gather, join, widen
+from valid_ext.hf.prompts import Prompt, extend, gather, join, widen, without_last
 from valid_ext.hf.transcript import Transcript
 from valid_ext.methods import Reference
 
@@ -32,7 +34,8 @@ class StreamPrompts:
     """Whole prompts: the first turn's, and any later turn that brought images, with the text between."""
 
     def __init__(self, first: TurnPrompts, embedding: Any, text_type: int) -> None:
-        self._last, self.width = first, first.width
+        self._last: TurnPrompts | list[Prompt] = first  # by stream
+        self.width = first.width
         self._earlier: tuple[StreamPrompts, Transcript] | None = None
         self._embedding, self._text_type = embedding, text_type
 
@@ -42,6 +45,12 @@ class StreamPrompts:
         longer._earlier, longer._last = (self, copy.copy(transcript)), turn
         longer.width = self.width + len(transcript) + turn.width
         return longer
+
+    def base_alone(self, origins: Sequence[int], counts: Tensor) -> Self:
+        """With only the base's prompts of these numbers, each less so many of its last tokens."""
+        prompt, alone = without_last(self.of([(origin, 0) for origin in origins]), counts), copy.copy(self)
+        alone._last, alone._earlier, alone.width = [prompt], None, prompt["attention_mask"].shape[1]
+        return alone
 
     def of(self, keys: Sequence[tuple[int, int]]) -> Prompt:
         """A row for each prompt's number and stream."""

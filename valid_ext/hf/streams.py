@@ -13,14 +13,14 @@ from valid_ext.errors import InputError
 from valid_ext.hf import faults
 from valid_ext.hf.inputs import Sources, tidy_inputs
 from valid_ext.hf.prompt_builder import PromptBuilder
-from valid_ext.hf.prompts import pad_left
+from valid_ext.hf.prompts import pad_left, without_last
 from valid_ext.hf.runner import LanguageModelRunner
 from valid_ext.hf.schedule import Schedule
 from valid_ext.hf.stream_prompts import StreamPrompts, TurnPrompts
 from valid_ext.hf.transcript import Transcript, common_start, real_tokens
 from valid_ext.hf.turns import images_of, next_turn
 from valid_ext.hf.wrappers import unwrap
-from valid_ext.methods import Method, VaLiD, parse_method
+from valid_ext.methods import MaskOnly, Method, VaLiD, parse_method
 from valid_ext.vision.architecture import Tower, find_architecture
 
 POLICIES = ("wake", "joint", "lazy")
@@ -86,7 +86,7 @@ class Streams:
             r for r in dict.fromkeys(self.references) if r.has_own_stream(self.architecture.tower, True)
         ]
         self._exits = list(dict.fromkeys(filter(None, (r.early_exit() for r in self.references))))
-        self._processor = processor
+        self.processor = processor
         self._begin(tidy_inputs(self.model, inputs), Sources(images, preprocess, processor))
 
     def _begin(self, inputs: dict[str, Any], sources: Sources) -> None:
@@ -146,6 +146,10 @@ class Streams:
     def text(self) -> dict[str, Tensor]:
         """`input_ids` and `attention_mask` of each row so far, with the padding on the left."""
         return self._transcript.prompts() if self._has_encoder else self._transcript.whole()
+
+    def prompt_ids(self) -> Tensor:
+        """Each row's prompt, which ends with the last turn that brought images."""
+        return self._transcript.prompts()["input_ids"]
 
     @property
     def answer_start(self) -> int:
@@ -237,7 +241,7 @@ class Streams:
         What the caches already hold of it is not computed again.
         """
         inputs, text = tidy_inputs(self.model, inputs), self._transcript
-        sources = Sources(images, preprocess, self._processor)
+        sources = Sources(images, preprocess, self.processor)
         # The images that were seen are laid out by prompt, which is by row unless rows have been moved.
         moved = text.origins != list(range(len(text.prompt_ids)))
         seen = None if moved and self._images else self._images
@@ -265,6 +269,12 @@ class Streams:
         self._add(pad_sequence(rest, True), pad_sequence([torch.ones_like(row) for row in rest], True))
         text.spare += 0 if self._has_encoder else self.answer_start - width
         self.steps, self._branched = self.steps + tokens.shape[1] - count, False
+
+    def revise(self, counts: Sequence[int], tokens: Tensor) -> None:
+        """Take back each row's last so many tokens, and then add one. `steps` goes on counting columns."""
+        if any(counts):
+            self._schedule.keep(self._transcript.mask.sum(1) - tokens.new_tensor(counts))
+        self.advance(tokens)
 
     def latest(self, count: int) -> Tensor:
         """The tokens of the last `count` steps."""
@@ -329,6 +339,18 @@ class Streams:
         self._branched |= self._at_prompt_end
         clone = copy.copy(self)
         clone._select(range(len(self)) if rows is None else rows, share=True)
+        return clone
+
+    def shortened(self, counts: Tensor) -> Self:
+        """A base stream alone for each row, with its prompt less so many of its last tokens and no text."""
+        clone, text = copy.copy(self), self._transcript
+        ids, mask = text.prompts().values()
+        kept = without_last({"input_ids": ids, "attention_mask": mask}, counts)
+        prompts = self._schedule.prompts.base_alone(text.origins, counts)
+        transcript = Transcript(kept["input_ids"], kept["attention_mask"], text.pad)
+        clone._schedule = Schedule(LanguageModelRunner(self.model, []), prompts, transcript)
+        clone.method, clone.references, clone._distinct, clone._exits = MaskOnly(0.0), (), [], []
+        clone._assign_streams(True)
         return clone
 
     @property

@@ -16,6 +16,7 @@ from valid_ext.methods.storage import load_settings
 from valid_ext.methods.syntax import parse_method
 from valid_ext.methods.valid import VaLiD
 from valid_ext.methods.vcd import VCD
+from valid_ext.methods.verify import Verify
 
 __all__ = [
     "ICD",
@@ -31,6 +32,7 @@ __all__ = [
     "Reference",
     "Tap",
     "VaLiD",
+    "Verify",
     "load_settings",
     "parse_method",
 ]
