@@ -7,7 +7,7 @@ export HF_HUB_OFFLINE=${HF_HUB_OFFLINE:-1}  # set it to 0 to add the cases that 
 
 sanitize() {
   PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool "$1" --error-exitcode 1 \
-    python -m pytest tests/op/test_{rules,layouts,accuracy}.py -k 'triton and not random'
+    python -m pytest tests/op/test_{rules,layouts,accuracy,sample,weighted}.py -k 'triton and not random'
 }
 
 failed=()

@@ -44,7 +44,16 @@ def main() -> None:
                 timings[block, warps] = times = [microseconds(copies) for copies in inputs]
                 rows.append([dtype, vocab, block, warps, " / ".join(f"{time:.1f}" for time in times)])
             entry["block"], entry["warps"] = min(timings, key=lambda choice: geometric_mean(timings[choice]))
-    save("sweep", ["dtype", "V", "block", "warps", "us in a graph, at batch 1 / 16 / 256"], rows)
+    by_programs = {}
+    for programs in (256, 1024) if REHEARSAL else (128, 256, 512, 1024, 2048, 4096):
+        launch.TABLE["finish_programs"] = programs
+        triton_kernels.plan_for.cache_clear()
+        by_programs[programs] = geometric_mean(microseconds(copies) for copies in inputs)
+    launch.TABLE["finish_programs"] = min(by_programs, key=by_programs.__getitem__)
+    note = "Programs in the second launch, and us: " + ", ".join(
+        f"{n} {us:.1f}" for n, us in by_programs.items()
+    )
+    save("sweep", ["dtype", "V", "block", "warps", "us in a graph, at batch 1 / 16 / 256"], rows, [note])
     target = RESULTS / launch.TABLE_FILE.name if REHEARSAL else launch.TABLE_FILE
     target.write_text(json.dumps(launch.TABLE | {"tuned_on": hardware()}, indent=2) + "\n")
 
