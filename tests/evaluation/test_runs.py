@@ -7,9 +7,11 @@ from pathlib import Path
 
 import pytest
 
+from tests.models import original_qwen
 from valid_ext.errors import InputError
 from valid_ext.evaluation.answers.replies import read_answers
 from valid_ext.evaluation.benchmarks.suite import Answer
+from valid_ext.evaluation.runs.checkpoints import describe_checkpoint
 from valid_ext.evaluation.runs.folder import Run
 
 SETTINGS = {"model": "tiny", "layers": (1, 2)}
@@ -160,3 +162,14 @@ def test_several_suites_and_seeds_get_folders_of_their_own(make_suite, tmp_path)
     assert folders == ["plain/random/seed-7", "plain/a%2Fb/seed-7", "plain/%2E%2E/seed-7"]
     with pytest.raises(InputError, match="2 question files are named random"):
         Run(tmp_path, {}, suites[:1] * 2)
+
+
+def test_a_checkpoints_hash_covers_bin_weights_where_they_are_read(tmp_path):
+    original_qwen.save(tmp_path)
+    before = describe_checkpoint(str(tmp_path))
+    (tmp_path / "training_args.bin").write_text("unread")
+    assert describe_checkpoint(str(tmp_path)) == before
+    with (tmp_path / original_qwen.SHARDS[1]).open("ab") as shard:
+        shard.write(b"0")
+    assert describe_checkpoint(str(tmp_path)) != before
+    assert "pytorch_model.bin.index.json" in before["files"]

@@ -47,6 +47,14 @@ def test_weights_that_do_not_fit_are_refused(change, message, tmp_path):
         Pipeline.load(with_weights(tmp_path, change))
 
 
+@pytest.mark.parametrize(("stored", "ends"), [(1, [1, 2]), (None, [2]), ([2, 7], [2, 7])])
+def test_the_tokenizers_end_token_also_ends_an_answer(stored, ends, tmp_path):
+    pipeline = processors.pipeline("instructblip")
+    pipeline.model.config.text_config.eos_token_id = stored
+    model, _ = load(save(pipeline, tmp_path))
+    assert model.language_model.generation_config.eos_token_id == ends
+
+
 def test_a_spare_head_does_no_harm(tmp_path):
     name = with_weights(tmp_path, lambda weights, _: weights | {"value_head.weight": torch.ones(1, 32)})
     close(Pipeline.load(name, dtype="float32").model.state_dict(), tiny.model("llava").state_dict())

@@ -6,7 +6,13 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoModelForImageTextToText, AutoProcessor, GenerationConfig
+from transformers import (
+    AutoConfig,
+    AutoModelForImageTextToText,
+    AutoProcessor,
+    GenerationConfig,
+    PreTrainedConfig,
+)
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
 
 from valid_ext.errors import InputError
@@ -36,7 +42,8 @@ def load(
     there is one, and "auto" spreads the model out. `dtype` is by default the checkpoint's on a GPU, and on a
     CPU bfloat16 if that is native and otherwise float32.
 
-    It runs no remote code, reads only safetensors, and drops the checkpoint's own decoding settings.
+    It runs no remote code, and drops the checkpoint's own decoding settings. It reads only safetensors, and
+    Qwen-VL's `.bin` files with torch's weights-only loader.
     """
     name = os.fspath(name)
     if not Path(name).is_dir() and (name.startswith((".", "/", "~")) or Path(name).exists()):
@@ -52,18 +59,12 @@ def load(
         dtype = "float32" if not native else "bfloat16" if device == "cpu" else "auto"
     try:
         base = adapters.base_of(name) or name
-        config = AutoConfig.from_pretrained(base, trust_remote_code=False)
-        if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-            raise ValueError(f"it is a {config.model_type}, not a vision-language model")
         source = name if base == name or adapters.has_processor(name) else base
-        processor = AutoProcessor.from_pretrained(source, trust_remote_code=False)
-        require_template(processor, config.model_type)
-        model, report = AutoModelForImageTextToText.from_pretrained(
+        model, report, processor = _read(
             base,
+            source,
             dtype=dtype,
             device_map=device,
-            trust_remote_code=False,
-            use_safetensors=True,
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that they are reported, and refused by name
         )
@@ -79,9 +80,31 @@ def load(
     ids = {key: getattr(language_model.generation_config, key, None) for key in _TOKEN_IDS}
     if ids["pad_token_id"] is None or ids["pad_token_id"] < 0:
         ids["pad_token_id"] = processor.tokenizer.pad_token_id
+    ends = ids["eos_token_id"] if isinstance(ids["eos_token_id"], list) else [ids["eos_token_id"]]
+    if (end := processor.tokenizer.eos_token_id) not in (None, *ends):  # InstructBLIP's have disagreed
+        ids["eos_token_id"] = [each for each in (*ends, end) if each is not None]
     language_model.generation_config = GenerationConfig(**ids)
     set_splitting(model, processor, image_splitting)
     return model, processor
+
+
+def _read(name: str, processor_name: str, **loading: Any) -> tuple[Any, dict[str, Any], Any]:
+    """The model, transformers' report on its weights, and the processor."""
+    stored, _ = PreTrainedConfig.get_config_dict(name)
+    if "visual" in stored and stored.get("model_type") in ("qwen", "qwen_vl"):
+        from valid_ext.qwen_vl import checkpoint  # which lets the Auto classes read a saved copy
+
+        if stored["model_type"] == "qwen":
+            return checkpoint.read(name, stored, **loading)
+    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        raise ValueError(f"it is a {config.model_type}, not a vision-language model")
+    processor = AutoProcessor.from_pretrained(processor_name, trust_remote_code=False)
+    require_template(processor, config.model_type)
+    model, report = AutoModelForImageTextToText.from_pretrained(
+        name, trust_remote_code=False, use_safetensors=True, **loading
+    )
+    return model, report, processor
 
 
 def _require_every_weight(model: Any, report: dict[str, Any]) -> None:

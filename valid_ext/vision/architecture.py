@@ -44,6 +44,7 @@ FAMILIES = {
     "qwen2_5_vl": Family("merger.ln_q"),
     "qwen2_vl": Family("merger.ln_q"),
     "qwen3_vl": Family("merger.norm"),
+    "qwen_vl": Family(paper_layers={48: range(38, 49, 2)}),
     "smolvlm": Family("post_layernorm"),
 }
 _UNLISTED = Family(causal=None)

@@ -21,6 +21,8 @@ _READ = (
     *("tokenizer*", "tekken.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken"),
     *("added_tokens.json", "special_tokens_map.json"),
 )
+_SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
+_READ_OTHERWISE = ("pytorch_model*.bin", "pytorch_model.bin.index.json")  # Qwen-VL's weights
 
 
 def describe_model(name: str, pipeline: Any, image_splitting: bool) -> dict[str, Any]:
@@ -49,7 +51,8 @@ def describe_checkpoint(name: str) -> dict[str, Any]:
         () if Path(name).is_dir() else (try_to_load_from_cache(name, f) for f in ("config.json", _ADAPTER))
     )
     folder = next((Path(path).parent for path in cached if isinstance(path, str)), Path(name))
-    paths = {path for pattern in _READ for path in folder.glob(pattern) if path.is_file()}
+    patterns = _READ if any((folder / file).exists() for file in _SAFETENSORS) else (*_READ, *_READ_OTHERWISE)
+    paths = {path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}
     if not paths:
         raise InputError(f"the files of the model {name} cannot be found")
     files = {
