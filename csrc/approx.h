@@ -26,22 +26,23 @@ VALID_INLINE Vec pow2(Vec y) {
 #endif
 }
 
-// The exponential of the pass over all logits, whose time it sets: kUnit * 2^y for z = kStep * y and y <= 0, within
-// 2.2e-7 relative. A y under kLeastPower gives 0, or else something that makes z times it NaN or over kWrapped.
+// The exponential of the pass over all logits, whose time it sets: kUnit * 2^y for z = kStep * y and y < 0, within
+// 2.2e-7 relative. A y under kLeastPower gives next to 0, or else something that makes z times it NaN or over kWrapped.
 #if defined(VALID_ISA_avx512)
 constexpr float kStep = 1, kUnit = 1;
 VALID_INLINE Vec bulk_pow2(Vec z) { return pow2(z); }
 #else
-// In fixed point. The fraction's polynomial, in g = 1 + fraction, is monic and needs no fourth power.
-constexpr float kStep = 0x1p23f, kUnit = 547.74609375f;
+// In fixed point. A negative number's high bits are set, so one mask makes g = 2 + 2 * fraction of it. The
+// polynomial in g is monic and needs no fourth power.
+constexpr float kStep = 0x1p23f, kUnit = 17527.875f;
 VALID_INLINE Vec bulk_pow2(Vec z) {
   const Bits fixed = truncate(z);
-  const Vec g = (Vec)((fixed & 0x7fffff) | 0x3f800000);
-  const Vec p = (((g * g + 20.5073929f) * g + 60.0481377f) * g + 193.049911f) * g + 273.140656f;
+  const Vec g = (Vec)(fixed & 0x407fffff);
+  const Vec p = (((g * g + 82.0295715f) * g + 480.385101f) * g + 3088.79858f) * g + 8740.50098f;
   return (Vec)((Bits)p + (fixed & 0xff800000));
 }
 #endif
-constexpr float kWrapped = 255 * kStep * kUnit;
+constexpr float kWrapped = 127 * kStep * kUnit;
 
 // e^d for d <= 0, and 0 where that is under 2^kLeastPower.
 VALID_INLINE Vec exp_or_zero(Vec d) {

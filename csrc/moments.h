@@ -109,7 +109,8 @@ struct Moments {
 
 struct Sums {
   Sum mass;
-  Vec moment[2] = {};
+  static constexpr int kMoments = kLanes == 8 ? 3 : 2;
+  Vec moment[kMoments] = {};
 
   // Adds a group, with kStep * y = exponent(x).
   template <class T, class F>
@@ -122,7 +123,7 @@ struct Sums {
       y[j + 1] = exponent(x.b);
     }
     VALID_UNROLL
-    for (int j = 0; j < kUnroll; ++j) moment[j % 2] += y[j] * (power[j] = bulk_pow2(y[j]));
+    for (int j = 0; j < kUnroll; ++j) moment[j % kMoments] += y[j] * (power[j] = bulk_pow2(y[j]));
     VALID_UNROLL
     for (int half = kUnroll / 2; half; half /= 2) {
       VALID_UNROLL
@@ -133,20 +134,28 @@ struct Sums {
 
   // Whether an exponent was too low for bulk_pow2. No y 2^y is under -0.54, so a lane's others cannot hide it.
   VALID_INLINE bool spoilt() const {
-    constexpr float kLimit = kWrapped - 0.54f * kStep * kUnit * kChunk / kLanes / 2;
-    static_assert(kLimit > kStep * kUnit || !kFused);
-    return nan_lanes(moment[0], moment[1]) || count_at_least(larger(moment[0], moment[1]), splat(kStep * kUnit));
+    constexpr int kTerms = kChunk / kGroup * ((kUnroll - 1) / kMoments + 1);
+    static_assert(kWrapped - 0.54f * kStep * kUnit * kTerms > kStep * kUnit || !kFused);
+    int sound = 0;
+    for (const Vec sum : moment) sound += count_at_least(splat(kStep * kUnit), sum);
+    return sound < kMoments * kLanes;
+  }
+
+  VALID_INLINE double total_moment() const {
+    Vec total{};
+    for (const Vec sum : moment) total += sum;
+    return lane_sum(total);
   }
 };
 
 // A NaN or +inf makes the moment NaN. `meanwhile(i)` runs beside each whole group, in the arithmetic's idle slots.
 template <class T, class F>
 VALID_INLINE Moments moments(const Chunk<T>& chunk, float top, F meanwhile) {
-  // An ordinary chunk needs no floor, and one fused step gives its exponents. They are then all off by the
-  // rounding of `origin`, which the last lines take out.
+  // An ordinary chunk needs no floor, and one fused step gives its exponents. `origin` lies a little high, past
+  // its own rounding, so that they are all negative. The last lines take that out.
   constexpr float kScale = float(kLog2e) * kStep;
   const bool ordinary = kFused && top > -1024 && top < 1024;
-  const float pivot = ordinary ? 0 : top, origin = ordinary ? top * kScale : 0;
+  const float pivot = ordinary ? 0 : top, origin = (ordinary ? top * kScale : 0) + kStep / 4096;
   const auto floored = [=](Vec x) { return larger(splat(kLeastPower * kStep), (x - pivot) * kScale - origin); };
   Sums sums;
   if (ordinary) {
@@ -166,7 +175,7 @@ VALID_INLINE Moments moments(const Chunk<T>& chunk, float top, F meanwhile) {
 
   const double error = (origin - double(top - pivot) * kScale) / kStep, step = error * kLn2;
   const double scale = (1 + step + step * step / 2) * (1 / double(kUnit)), mass = sums.mass.value();
-  return {top, scale * mass, scale * (lane_sum(sums.moment[0] + sums.moment[1]) / kStep + error * mass)};
+  return {top, scale * mass, scale * (sums.total_moment() / kStep + error * mass)};
 }
 
 // A stream's softmax is e^(x - top) / mass.
