@@ -2,6 +2,7 @@
 
 import json
 import sys
+from unittest.mock import ANY
 
 import pytest
 
@@ -61,7 +62,7 @@ def test_a_list_names_each_method_by_its_text():
         ("vcd(alpha=x)", "alpha must be a number"),
         ("vcd(seed=1.5)", "seed must be a whole number"),
         ("vcd(beta=2)", "beta must be in"),
-        ("valid(layers=3)", "its settings are layers"),
+        ("valid(layers=3)", "layers must be a list of whole numbers"),
         ("vcd,valid", "names 2 methods"),
         ("vcd" + " " * 2000, "at most 2000"),
         *((text, "cannot read") for text in ("", "()", "vcd(", "vcd(alpha=1/2)", "a.b()", "vcd(**{})", "\0")),
@@ -89,6 +90,7 @@ def test_code_is_imported_only_where_that_is_allowed(tmp_path):
         "name": "own_method:Wrap",
         "inner": describe(VCD(seed=3)),
         "note": "a: b, c",
+        "code_digest": ANY,
     }
     for text, message in (("own_method:dataclass", "no subclass"), ("own_nothing:Wrap", "cannot import")):
         with pytest.raises(InputError, match=message):

@@ -42,8 +42,7 @@ class ValidModel(lmms):
             raise InputError("the model `valid` runs in one process; use device=auto to spread it over GPUs")
         if not str(batch_size).isdigit() or int(batch_size) < 1:
             raise InputError(f"batch_size must be a whole number of at least 1, not {batch_size}")
-        self.method = parse_method(method.replace(";", ","), allow_import=True)
-        self.method = self.method.seeded(seed) if seed else self.method
+        self.method = parse_method(method.replace(";", ","), allow_import=True).seeded(seed)
         if self.method.row_counts():
             raise InputError("the method takes one alpha and one beta here, not a list")
         self.pipeline = Pipeline.load(pretrained, device=device, dtype=dtype, image_splitting=image_splitting)

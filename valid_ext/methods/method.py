@@ -33,7 +33,10 @@ def on_device(values: float | tuple[float, ...], device: torch.device) -> Tensor
 
 
 def layer_numbers(name: str, values: Iterable[int]) -> tuple[int, ...]:
-    numbers = tuple(map(operator.index, values))
+    try:
+        numbers = tuple(map(operator.index, values))
+    except TypeError:
+        raise InputError(f"{name} must be a list of whole numbers, such as [2, 4], not {values!r}") from None
     if not 0 < len(numbers) == len(set(numbers)) <= MAX_LAYERS:
         raise InputError(f"{name} must be 1 to {MAX_LAYERS} different numbers, not {list(numbers)}")
     return numbers
@@ -131,8 +134,8 @@ class Method:
         return self._fields_for_op()
 
     def seeded(self, seed: int) -> Self:
-        """With this seed for any random reference."""
-        own = {"seed": seed} if hasattr(self, "seed") else {}
+        """With `seed` added to that of any random reference, so that a seed which was spelt out counts."""
+        own = {"seed": (self.seed or 0) + seed} if hasattr(self, "seed") else {}
         return self._with_parts(lambda part: part.seeded(seed), **own)
 
     def row_counts(self) -> set[int]:

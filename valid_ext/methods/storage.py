@@ -8,6 +8,7 @@ from typing import Any
 from valid_ext.errors import InputError
 from valid_ext.methods.method import Method
 from valid_ext.methods.registry import built_in
+from valid_ext.methods.source import code_digest
 
 FORMAT = {"format": "valid-settings", "version": 1}
 
@@ -16,7 +17,11 @@ def describe(method: Method) -> dict[str, Any]:
     values = {field.name: getattr(method, field.name) for field in fields(method)}
     plain = {name: describe(v) if isinstance(v, Method) else v for name, v in values.items()}
     kind = type(method)
-    name = kind.__name__ if kind in built_in().values() else f"{kind.__module__}:{kind.__qualname__}"
+    name = kind.__name__
+    if kind not in built_in().values():
+        name = f"{kind.__module__}:{kind.__qualname__}"
+        plain = {"name_" if key == "name" else key: value for key, value in plain.items()}
+        plain["code_digest"] = code_digest(kind)
     try:
         return {"name": name, **json.loads(json.dumps(plain))}
     except TypeError as error:
