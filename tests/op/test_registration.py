@@ -7,6 +7,7 @@ import torch
 
 from tests.helpers import run_python
 from tests.op.reference import assert_same, peaked
+from tests.op.step import Step
 
 ops = torch.ops.valid
 BASE, LAYERS, ONE = torch.zeros(2, 5), torch.zeros(2, 3, 5), torch.ones(())
@@ -112,22 +113,6 @@ def test_opcheck(backend):
         torch.library.opcheck(ops.contested.per_row, (logits, one / 5))
 
 
-class Step(torch.nn.Module):
-    def forward(self, logits, layers):
-        alpha, beta, uniform = logits[:, 0].abs(), logits[0, 0].sigmoid(), logits[:, 1].sigmoid() / 2
-        return (
-            ops.contrast(logits, layers),
-            ops.contrast.per_row(logits, layers, 2, alpha, beta),
-            ops.contrast.weighted(logits, layers, layers[..., 0].sigmoid()),
-            *ops.contrast_stats(logits, layers),
-            *ops.contrast_stats.per_row(logits, layers, 2, alpha, beta),
-            *ops.sample(logits, layers, uniform),
-            *ops.sample.per_row(logits, layers, uniform, alpha=alpha, temperature=beta),
-            ops.contested(logits),
-            ops.contested.per_row(logits, beta),
-        )
-
-
 def test_export_with_dynamic_shapes(backend):
     auto = torch.export.Dim.DYNAMIC
     shapes = ({0: auto, 1: auto}, {0: auto, 1: auto, 2: auto})
@@ -140,7 +125,7 @@ def test_fullgraph_as_the_first_call_of_a_process():
     run_python("""
         import torch, valid_ext
         from tests.op.reference import peaked
-        from tests.op.test_registration import Step
+        from tests.op.step import Step
         torch._dynamo.config.error_on_recompile = True
         step = torch.compile(Step(), fullgraph=True, dynamic=True)
         device = "cuda" if torch.cuda.is_available() else "cpu"
