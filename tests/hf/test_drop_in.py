@@ -144,3 +144,9 @@ def test_an_adapters_folder(tmp_path):
     (tmp_path / "base").rename(tmp_path / "moved")
     with pytest.raises(InputError, match="set base_model_name_or_path"):
         valid_ext.load(tmp_path / "tuned")
+
+
+def test_a_positional_none_keeps_its_place():
+    model, prompt = tiny.build("llava"), torch.tensor([[5, 6, 7]], device=tiny.DEVICE)
+    only_nine = [lambda ids, scores: scores.where(torch.arange(scores.shape[1]).to(ids) == 9, -torch.inf)]
+    assert generate(model, prompt, None, only_nine, max_new_tokens=1)[0, -1] == 9

@@ -67,7 +67,8 @@ def generate(
     """
     model = unwrap(model)
     method = next((each for each in positional if isinstance(each, Method | str)), method)
-    arguments = _by_name(model, [each for each in positional if each is not method], arguments)
+    rest = [each for each in positional if not isinstance(each, Method | str)]
+    arguments = _by_name(model, rest, arguments)
     cache = next((c for c in [arguments.pop(name, None) for name in _CACHE_NAMES] if c is not None), None)
     names = {*inspect.signature(model.forward).parameters, "position_ids"} - _FOR_SEARCH
     inputs = {name: arguments.pop(name) for name in arguments.keys() & names}
