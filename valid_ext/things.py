@@ -38,6 +38,14 @@ def _rating(words: str) -> float | None:
     return next(filter(None, ratings), None)
 
 
+def singulars(text: str) -> set[str]:
+    """The words of `text`, in lower case, each also without a possessive or plural ending."""
+    from textblob.en.inflect import singularize
+
+    words = {_POSSESSIVE.sub("", word) for word in _WORD.findall(text.lower())}
+    return words | set(map(singularize, words))
+
+
 def find_things(text: str) -> list[Thing]:
     """Each mention, in order. What the text denies, as in "no cars", is left out."""
     from textblob.en import parser
@@ -66,7 +74,9 @@ def find_things(text: str) -> list[Thing]:
 
     things, denied = [], False
     for i, word in enumerate(words):
-        denied = bool(_NEGATION.fullmatch(word)) or (denied and not _NEW_CLAUSE.fullmatch(word))
+        answers = words[i : i + 2] == ["no", ","]  # as in "No, it is a cat"
+        negates = bool(_NEGATION.fullmatch(word)) and not answers
+        denied = negates or (denied and not _NEW_CLAUSE.fullmatch(word))
         if denied or not is_noun(i):
             continue
         # A noun before another only describes it, unless the other is really a verb, as in "the dog rests".

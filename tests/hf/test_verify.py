@@ -12,6 +12,7 @@ import valid_ext
 from tests.models import processors
 from valid_ext import M3ID, MaskOnly, VaLiD, Verify
 from valid_ext.errors import InputError
+from valid_ext.hf.templates import question_messages
 from valid_ext.hf.yes_no import YesOrNo
 from valid_ext.methods.drafts import Draft
 from valid_ext.things import Thing
@@ -147,6 +148,7 @@ def test_a_row_with_no_photo_is_left_alone():
     ("family", "changes", "message"),
     [
         ("llava", {"processor": None}, "pass `processor=`"),
+        ("llava", {"processor": object()}, "not its tokenizer"),
         ("llava", {"num_beams": 2}, "`num_beams` is not supported"),
         ("llava", {"trace": []}, "`trace` is not supported"),
         (
@@ -165,6 +167,58 @@ def test_what_verify_cannot_do_is_refused(family, changes, message):
         valid_ext.generate(
             pipeline.model, "verify", **pipeline.inputs(PHOTOS[:1], QUESTIONS[:1]), **arguments
         )
+
+
+def test_a_model_that_verify_cannot_ask_is_refused_before_it_runs():
+    with pytest.raises(InputError, match="reads a photo before its question"):
+        valid_ext.apply(processors.pipeline("paligemma").model, "verify")
+
+
+def test_a_token_forced_with_infinity_is_chosen():
+    pipeline = processors.pipeline("llava")
+    bias = [[[pipeline.processor.tokenizer.convert_tokens_to_ids("the")], torch.inf]]
+    streams = pipeline.streams(Verify(VaLiD()), PHOTOS[:2], QUESTIONS[:2])
+    assert pipeline.answers(streams, max_new_tokens=2, sequence_bias=bias) == ["the the"] * 2
+
+
+@pytest.mark.parametrize("new_photos", [0, 1])
+def test_a_second_turn_under_apply_gives_what_recomputing_gives(new_photos):
+    pipeline = processors.pipeline("smolvlm")
+    model, settings = pipeline.model, wordy(pipeline, no_repeat_ngram_size=3)
+    messages = question_messages(QUESTIONS[1])
+    inputs = pipeline.encode([PHOTOS[:1]], [pipeline.render(messages)])
+    with valid_ext.apply(model, Verify(VaLiD([1, 2]), threshold=0.0), processor=pipeline.processor):
+        first = model.generate(**inputs, **settings, return_dict_in_generate=True)
+        text = pipeline.processor.decode(first.sequences[0, inputs["input_ids"].shape[1] :], True)
+        messages += [{"role": "assistant", "content": [{"type": "text", "text": text}]}]
+        messages += question_messages(QUESTIONS[0], new_photos)
+        inputs = pipeline.encode([PHOTOS[: 1 + new_photos]], [pipeline.render(messages)])
+        resumed = model.generate(**inputs, **settings, past_key_values=first.past_key_values)
+        assert torch.equal(resumed, model.generate(**inputs, **settings))
+    assert not torch.equal(resumed, valid_ext.generate(model, VaLiD([1, 2]), **inputs, **settings))
+
+
+@pytest.mark.parametrize(
+    ("photo", "answer"), [([], "A dog."), (None, "A dog."), ("dog.jpg", "A dog."), (PHOTOS[0], ["A dog."])]
+)
+def test_distrust_needs_a_photo_and_a_text(photo, answer):
+    pipeline = processors.pipeline("llava")
+    with pytest.raises(InputError, match="must be"):
+        valid_ext.distrust(pipeline.model, pipeline.processor, photo, answer)
+
+
+@pytest.mark.parametrize("opener", ["template", "model"])
+def test_a_model_that_reasons_first_gives_no_score(opener):
+    pipeline = processors.pipeline("llava")
+    model, processor = pipeline.model, pipeline.processor
+    if opener == "template":
+        processor.chat_template += " <think>"
+    else:
+        inputs = pipeline.inputs(PHOTOS[:1], [Thing(0, 0, "dog", False).question])
+        likeliest, decode = model(**inputs).logits[0, -1].argmax().item(), processor.tokenizer.decode
+        processor.tokenizer.decode = lambda token: "<think>" if token == likeliest else decode(token)
+    with pytest.raises(InputError, match="reasons first"):
+        valid_ext.distrust(model, processor, PHOTOS[0], "A dog." if opener == "model" else "")
 
 
 def test_a_real_model_denies_what_is_not_there(smolvlm):
@@ -189,6 +243,8 @@ def test_the_command_marks_things_and_writes_json(capsys):
         "    0.75  dog",
         "    0.12  cat",
     ]
+    print_answers({"plain": "A long line. " * 40}, {})
+    assert capsys.readouterr().out == "A long line. " * 40 + "\n"
     print_json(answers, mentions)
     (record,) = json.loads(capsys.readouterr().out)
     assert record["answer"] == answers["plain"]

@@ -19,6 +19,7 @@ from valid_ext.things import find_things
         ("There are no cars or buses, but a TV is on. A cat isn't on a bed. A cow.", ["TV", "cat", "cow"]),
         ("1. **Woman:** holds a smartphone for RCDote", ["Woman", "smartphone"]),
         ("Der Hund schläft gerade. 一只狗。", []),
+        ("No, it is a cat. No dog, car or bus is near.", ["cat"]),
         ("The dog rests.", ["dog"]),
         ("", []),
     ],
@@ -103,6 +104,30 @@ def test_a_yes_or_no_is_neither_changed_nor_added():
     write(made, ".")
     assert not made.judge([])
     assert made.tokens == ["A", "dog", "."]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answer"),
+    [
+        ("Is there a dog?", "There are two dogs and a cat ."),
+        ("Are there any dogs?", "There is a dog and a cat ."),
+        ("Is there a person?", "There are people and a cat ."),
+        ("Is there a bus?", "There is a bus and a cat ."),
+    ],
+)
+def test_what_the_prompt_asks_about_stays_in_either_number(prompt, answer):
+    assert [thing.name for thing in draft(answer, prompt=prompt).things()] == ["cat"]
+
+
+def test_a_yes_or_no_in_a_later_sentence_is_neither_changed_nor_added():
+    for late in ("Yes , there is a dog .", "**No**, it is a dog .", "It has a dog , so the answer is yes ."):
+        assert draft("Let me look .", late).things() == []
+    assert [thing.name for thing in draft("A cat .", "No cars are near , but a dog is .").things()] == ["dog"]
+    made = draft("Let me look .", "A/No:1 dog .")
+    assert deny(made, "dog")
+    write(made, ".")
+    assert not made.judge([])
+    assert " ".join(made.tokens) == "Let me look ."
 
 
 @pytest.mark.parametrize(

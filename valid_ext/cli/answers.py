@@ -27,7 +27,7 @@ def print_json(answers: Mapping[str, str], mentions: Mentions) -> None:
 def print_answers(answers: Mapping[str, str], mentions: Mentions) -> None:
     parts = [_marked(text, mentions.get(name, ())) for name, text in answers.items()]
     if len(parts) == 1:
-        Console().print(parts[0])
+        Console().print(parts[0], soft_wrap=True)  # with no line breaks but the answer's own
         return
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, expand=True)
     for name in answers:

@@ -60,6 +60,12 @@ def generate(
     photos = [open_photo(image) for image in images]
     methods = dict([("plain", MaskOnly(0.0))] * compare + [choice.build_one(method)])
     pipeline = replace(model.load(), system=system)
+    if distrust:
+        from valid_ext.hf.questioning import pipeline_to_ask
+
+        pipeline_to_ask(
+            pipeline.model, pipeline.processor, pipeline.tower
+        )  # refuses before the answer's work
     settings: dict[str, Any] = {"max_new_tokens": max_new_tokens, "seeds": [seed]}
     if temperature:
         settings |= {"do_sample": True, "temperature": temperature, "top_k": 0}

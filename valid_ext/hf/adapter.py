@@ -135,8 +135,7 @@ class Adapter:
         uniform = next(self.numbers) if self.numbers else None
         tokens = self.streams.method.sample(logits, layer_logits, self.streams.steps, uniform, temperature)
         if self.before:
-            level, likeliest = logits.max(-1)
-            tokens = torch.where(_settled(level, scores), likeliest, tokens)
+            tokens = unless_settled(tokens, scores, logits)
         self._note_broken(tokens < 0, scores, own)
         return tokens.clamp_min(0)
 
@@ -258,6 +257,12 @@ class Adapter:
 def with_same_change(layer_logits: Tensor, before: Tensor, after: Tensor) -> Tensor:
     """References get the base's masks and penalties, or the contrast would amplify them."""
     return layer_logits + (after - before).nan_to_num(0, 0, -torch.inf)[:, None]
+
+
+def unless_settled(tokens: Tensor, before: Tensor, after: Tensor) -> Tensor:
+    """`tokens`, or the processors' own choice in a row where they left nothing to contrast."""
+    level, likeliest = after.max(-1)
+    return torch.where(_settled(level, before), likeliest, tokens)
 
 
 def _settled(level: Tensor, scores: Tensor) -> Tensor:

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from valid_ext.hf.pipeline import Pipeline
-from valid_ext.hf.questioning import AfterImages, Ask, Questioner
+from PIL import Image
+
+from valid_ext.errors import InputError
+from valid_ext.hf.questioning import AfterImages, Ask, Questioner, pipeline_to_ask
 from valid_ext.hf.wrappers import unwrap
 from valid_ext.methods import MaskOnly
 from valid_ext.things import find_things
@@ -25,11 +27,15 @@ def distrust(
 
     The answer may come from any method or model. `tower` describes an unlisted architecture.
     """
+    photos = list(photo) if isinstance(photo, Sequence) else [photo]
+    if not photos or not all(isinstance(each, Image.Image) for each in photos):
+        raise InputError(f"photo must be a PIL image or a list of them, not {photo!r:.60}")
+    if not isinstance(answer, str):
+        raise InputError(f"answer must be one text, not {answer!r:.60}")
+    pipeline, plain = pipeline_to_ask(unwrap(model), processor, tower), MaskOnly(0.0)
     things = find_things(answer)
     if not things:
         return []
-    pipeline, plain = Pipeline(unwrap(model), processor, tower), MaskOnly(0.0)
-    photos = list(photo) if isinstance(photo, Sequence) else [photo]
     streams = pipeline.streams(plain, [photos], [things[0].question])
     after_images = AfterImages(pipeline, streams)
 

@@ -2,16 +2,20 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 import torch
 from PIL import Image
 from torch.nn.utils.rnn import pad_sequence
 
+from valid_ext.errors import InputError
 from valid_ext.hf.pipeline import Pipeline
 from valid_ext.hf.streams import Streams
 from valid_ext.hf.transcript import common_start
 from valid_ext.hf.yes_no import YesOrNo
+from valid_ext.reasoning import final_answer
 from valid_ext.things import Thing
+from valid_ext.vision.architecture import Tower
 
 Ask = Callable[[list[int], list[str]], Streams]  # streams that have read a question about each of these rows
 
@@ -19,12 +23,20 @@ Ask = Callable[[list[int], list[str]], Streams]  # streams that have read a ques
 _CACHED_TOKENS = 4096
 
 
+def pipeline_to_ask(model: Any, processor: Any, tower: Tower | None) -> Pipeline:
+    """Refuses a model that cannot be asked, as far as that is known before it runs."""
+    if not hasattr(processor, "tokenizer"):
+        raise InputError("checking things asks the model questions: pass `processor=`, and not its tokenizer")
+    pipeline = Pipeline(model, processor, tower)
+    YesOrNo(pipeline).require("checking things")
+    return pipeline
+
+
 class Questioner:
     """A thing's distrust is the chance of no, out of yes and no, when the model is asked if it is there."""
 
     def __init__(self, pipeline: Pipeline, ask: Ask, prompt_tokens: int) -> None:
-        self._first_token = YesOrNo(pipeline)
-        self._first_token.require("checking things")
+        self._first_token, self._tokenizer = YesOrNo(pipeline), pipeline.processor.tokenizer
         self._ask, self._batch = ask, max(1, _CACHED_TOKENS // prompt_tokens)
         self._known: dict[tuple[int, str], float] = {}
 
@@ -34,6 +46,9 @@ class Questioner:
         new = [key for key in dict.fromkeys(keys) if key not in self._known]
         for part in (new[i : i + self._batch] for i in range(0, len(new), self._batch)):
             logits, _ = self._ask([row for row, _ in part], [question for _, question in part]).step()
+            # Some models open their reasoning themselves, which no template shows.
+            if any(final_answer(self._tokenizer.decode(t)) is None for t in logits.argmax(-1).tolist()):
+                raise InputError("checking things needs a yes or no at once, but this model reasons first")
             yes, no = self._first_token.likeliest(logits).double().unbind(-1)
             self._known.update(zip(part, (no - yes).sigmoid().tolist(), strict=True))
         return [self._known[key] for key in keys]

@@ -11,12 +11,12 @@ from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from valid_ext.errors import InputError
 from valid_ext.hf import compat
-from valid_ext.hf.adapter import Adapter, with_same_change
-from valid_ext.hf.pipeline import Pipeline
-from valid_ext.hf.questioning import AfterImages, Questioner
+from valid_ext.hf.adapter import Adapter, unless_settled, with_same_change
+from valid_ext.hf.questioning import AfterImages, Questioner, pipeline_to_ask
 from valid_ext.hf.streams import Streams
 from valid_ext.methods import Verify
 from valid_ext.methods.drafts import Draft, Rival
+from valid_ext.methods.verify import NEEDS_PHOTO_FIRST
 from valid_ext.things import Thing
 
 _RIVALS = 3  # kept for each token
@@ -38,20 +38,17 @@ class VerifyingAdapter(Adapter):
         streams, config = self.streams, self.config
         refused = [name for name in _REFUSED if arguments.get(name) or getattr(config, name, None)]
         refused += ["num_beams"] * self.beams + ["num_return_sequences"] * (self.copies > 1)
-        refused += ["trace"] * (self.trace is not None) + ["cache_implementation"] * bool(
-            streams.runner.static_length
-        )
+        refused += ["cache_implementation"] * bool(streams.runner.static_length)
         if refused:
             raise InputError(f"`{refused[0]}` is not supported with Verify")
-        if streams.processor is None:
-            raise InputError("Verify asks the model questions: pass `processor=` too")
-        pipeline = Pipeline(streams.model, streams.processor, streams.architecture.tower)
+        if self.trace is not None:
+            raise InputError(
+                "`trace` is not supported with Verify, which takes steps back: use the method that it wraps"
+            )
+        pipeline = pipeline_to_ask(streams.model, streams.processor, streams.architecture.tower)
         ask = AfterImages(pipeline, streams)
         if not ask.sound:
-            raise InputError(
-                "Verify needs a model that reads a photo before its question, which this one does not; "
-                "`distrust` can check a finished answer"
-            )
+            raise InputError(NEEDS_PHOTO_FIRST)
         prompts = streams.prompt_ids()
         self._has_photo = (prompts == streams.model.config.image_token_id).any(1).tolist()
         self._questioner = Questioner(pipeline, ask, prompts.shape[1])
@@ -148,6 +145,8 @@ class VerifyingAdapter(Adapter):
         tokens, _ = torch.ops.valid.sample(
             scores, scores[:, None], self._uniform(rows, steps), alpha=0.0, beta=0.0
         )
+        if self.before:
+            tokens = unless_settled(tokens, own, logits)
         if (tokens < 0).any():
             raise InputError("a logits processor or the method left no token to choose")
         values, ids = logits.topk(min(_RIVALS + 1, logits.shape[1]))

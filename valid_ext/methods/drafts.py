@@ -3,12 +3,14 @@
 import re
 from collections.abc import Callable, Collection, Sequence
 
-from valid_ext.things import Thing, find_things
+from valid_ext.things import Thing, find_things, singulars
 
 Rival = tuple[float, int]  # how many nats less likely than the chosen token, and the token
 
 _SENTENCE_END = re.compile(r"""(?<!\d)[.!?]["')*]*$|[\u3002\uff01\uff1f]$|\S\s*\n$""")
 _YES_OR_NO = re.compile(r"\b(yes|no|not)\b|n['\u2019]t\b", re.IGNORECASE)
+# In a later sentence a "no" mostly describes, as in "No cars are near". Only one that stands alone answers.
+_LATE_YES_OR_NO = re.compile(r"(^|\banswer( is)?)\W*\b(yes|no)[\s*\"']*([,.!]|$)", re.IGNORECASE)
 _NEAR = 4  # tokens among which a try looks for a rival
 _NEAR_TRIES = 2  # those that change the words before the thing; later ones start the sentence otherwise
 
@@ -17,12 +19,12 @@ class Draft:
     """An answer's tokens. The first `released` are final, and the rest are the sentence in hand.
 
     The first sentence holds any answer to a question, so its yes or no stays as it is, and so do the things
-    that the prompt asks about.
+    that the prompt asks about. A later sentence stays as it is if it gives a yes or no of its own.
     """
 
     def __init__(self, decode: Callable[[list[int]], str], prompt: str, tries: int) -> None:
         self._decode, self._most_tries = decode, tries
-        self._asked = set(re.findall(r"\w+", prompt.lower()))
+        self._asked = singulars(prompt)
         self.tokens: list[int] = []
         self.released = 0
         self._rivals: list[list[Rival]] = []  # for each token in hand, the untried ones, the likeliest first
@@ -41,23 +43,24 @@ class Draft:
     def at_sentence_end(self) -> bool:
         return bool(_SENTENCE_END.search(self._sentence))
 
+    @property
+    def _says_yes_or_no(self) -> bool:
+        return bool((_LATE_YES_OR_NO if self.released else _YES_OR_NO).search(self._sentence))
+
     def things(self) -> list[Thing]:
         """Those of the sentence in hand that must be confirmed."""
-        things = find_things(self._sentence)
+        things = [] if self._says_yes_or_no else find_things(self._sentence)
         if self.released:
             return things
-        if _YES_OR_NO.search(self._sentence):
-            return []
-        return [thing for thing in things if thing.name.split()[-1] not in self._asked]
+        return [thing for thing in things if not singulars(thing.name.split()[-1]) & self._asked]
 
     def judge(self, denied: Collection[Thing]) -> bool:
         """Release the sentence, or put a rival in it and drop what follows. False if every try has failed."""
         hand = self.tokens[self.released :]
         if not self._tries:
             self._first_try = hand
-        # A rewritten first sentence must say something, and no yes or no that the model did not give.
-        first_again = self._tries and not self.released
-        spoilt = first_again and (_YES_OR_NO.search(self._sentence) or not self._sentence.strip())
+        # A rewrite must add no yes or no that the model did not give, and must not empty the answer.
+        spoilt = self._tries and (self._says_yes_or_no or not (self.released or self._sentence.strip()))
         if not denied and not spoilt:
             self._release(hand)
             return True

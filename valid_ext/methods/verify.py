@@ -1,7 +1,7 @@
 """Verify: ask the model about each thing that it is about to name."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor
 
@@ -9,8 +9,13 @@ from valid_ext.errors import InputError
 from valid_ext.methods.mask import MaskOnly
 from valid_ext.methods.method import Method
 from valid_ext.methods.reference import Reference
+from valid_ext.vision.architecture import Architecture
 
 MAX_TRIES = 20
+NEEDS_PHOTO_FIRST = (
+    "Verify needs a model that reads a photo before its question, which this one is not known to do; "
+    "`distrust` can check a finished answer"
+)
 _PLAIN = MaskOnly(0.0)
 
 
@@ -32,6 +37,11 @@ class Verify(Method):
             raise InputError(f"Verify wraps one other method, not {self.method!r}")
         if not (0 <= self.threshold <= 1 and 0 <= self.tries <= MAX_TRIES):
             raise InputError(f"Verify's threshold must be in [0, 1], and its tries 0 to {MAX_TRIES}")
+
+    def resolve(self, architecture: Architecture) -> Self:
+        if not architecture.family.causal:  # now, and not after a run's other methods
+            raise InputError(NEEDS_PHOTO_FIRST)
+        return super().resolve(architecture)
 
     # A single step is the wrapped method's. The engine does the rest.
 
