@@ -20,7 +20,7 @@ def _resized(positions: Tensor, count: int) -> Tensor:
 
 def _attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
     """From `[images, tokens, heads, channels]` to `[images, tokens, width]`."""
-    mixed = scaled_dot_product_attention(*(each.transpose(1, 2) for each in (query, key, value)))
+    mixed = scaled_dot_product_attention(query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2))
     return mixed.transpose(1, 2).flatten(2)
 
 
