@@ -139,6 +139,33 @@ def test_mme_records_that_hold_the_truth_need_no_questions(write, record):
     assert mme_scores([], write("mme.jsonl", rows)) == (200, 50)
 
 
+@pytest.mark.parametrize("suffix", [None, "", " Be brief."])
+def test_an_mme_reply_in_answer_is_never_its_own_truth(write, suffix):
+    rows = []
+    for (task, count, _), reply in zip(MME, REPLIES, strict=True):
+        row = {"category": task, "image": "0.png", "text": f"Are there {count} spoons?", "answer": reply}
+        rows.append(row if suffix is None else row | {"prompt": row["text"] + suffix})
+    with pytest.raises(InputError, match="holds no true answers"):
+        mme_scores([], write("bare.jsonl", rows))
+    labelled = [row | {"label": truth} for row, (_, _, truth) in zip(rows, MME, strict=True)]
+    assert mme_scores([], write("labelled.jsonl", labelled)) == (200, 50)
+
+
+def test_a_prompt_with_no_question_mark_is_not_taken_for_the_reply(write):
+    things = {"dog": "yes", "cat": "no"}
+    questions = [
+        {"question_id": i, "image": "a.jpg", "text": f"Is there a {thing}?", "label": label}
+        for i, (thing, label) in enumerate(things.items(), 1)
+    ]
+    rows = [
+        {"question_id": i, "text": f"Is there a {thing}. Answer yes or no.", "answer": "No"}
+        for i, thing in enumerate(things, 1)
+    ]
+    suites = evaluation.load("pope", write("questions.jsonl", questions))
+    scores = evaluation.score(suites, write("answers.jsonl", rows)).comparisons[0].rows[0]["scores"]
+    assert (scores["misses"], scores["false_yeses"]) == (1, 0)
+
+
 def test_llavas_mme_answers_are_matched_by_task_photo_and_prompt(write, tmp_path):
     for task in ("count", "color"):
         lines = (f"There are {n} spoons. Please answer yes or no.\t{truth}" for _, n, truth in MME[:2])

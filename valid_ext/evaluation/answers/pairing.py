@@ -83,7 +83,8 @@ class Evidence:
         def asks(text: str) -> bool:
             _, mark, rest = (final_answer(text) or "").lower().rpartition("?")
             rest = re.sub(r"yes\W+(or\W+)?no", "", rest)  # An instruction may follow, but no answer.
-            return text in self._texts or (bool(mark) and not re.search(r"\b(yes|no|not)\b", rest))
+            orders = re.search(r"\banswer\W+$", rest)  # "Answer yes or no.", after no question mark
+            return text in self._texts or (bool(mark or orders) and not re.search(r"\b(yes|no|not)\b", rest))
 
         return 2 * sum(map(asks, texts)) > len(texts)
 
