@@ -40,7 +40,8 @@ def files(data, coco, mme, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(data.photo, "photo.jpg")
     mme.rename("MME_Benchmark")
-    for name in ("coco_pope_random", "coco_pope_popular", "coco_pope_adversarial", "pooled"):
+    sources, kinds = ("coco_pope", "aokvqa_pope_seem", "gqa_pope_seem"), ("random", "popular", "adversarial")
+    for name in ("pooled", *(f"{source}_{kind}" for source in sources for kind in kinds)):
         shutil.copy(data.questions, f"{name}.json")
     shutil.copy("instances.json", "instances_val2014.json")
     (tmp_path / "mine.csv").write_text(blocks(ROOT / "docs/evaluation.md", "csv")[0])

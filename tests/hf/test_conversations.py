@@ -17,13 +17,14 @@ def watched(family):
     """A pipeline, the widths of its language model's passes, and the sizes of its vision passes."""
     pipeline, widths, seen = processors.pipeline(family), [], []
     model = pipeline.model
-    pipeline.model.get_decoder().norm.register_forward_pre_hook(
+    layers = next(m for m in model.get_decoder().modules() if isinstance(m, torch.nn.ModuleList))
+    next(m for m in layers[0].modules() if isinstance(m, torch.nn.Linear)).register_forward_pre_hook(
         lambda _, args: widths.append(args[0].shape[1])
     )
     block = model.get_submodule(pipeline.architecture.tower.blocks)[0]
-    next(m for m in block.modules() if isinstance(m, torch.nn.Linear)).register_forward_pre_hook(
-        lambda _, args: seen.append(args[0].numel())
-    )
+    next(
+        m for m in block.modules() if isinstance(m, torch.nn.Linear | torch.nn.Conv2d)
+    ).register_forward_pre_hook(lambda _, args: seen.append(args[0].numel()))
     return pipeline, widths, seen
 
 
@@ -76,14 +77,15 @@ def test_a_turn_with_a_new_photo(family):
     del widths[:], seen[:]
     streams.resume(**whole)
     all_logits(streams)
-    if family not in ("gemma3", "llava_onevision"):  # a full window, and photos that are tiled only if alone
+    # These cannot take the last token back, and OneVision tiles a photo only if it is alone.
+    if not family.startswith(("gemma3", "llava_onevision", *tiny.WITHOUT_GAPS)):
         assert widths == [whole["input_ids"].shape[1] - turns(pipeline, [first])["input_ids"].shape[1] - 2]
         assert seen == [one_photo] * 2  # as it is, and noised
     assert streams.steps == 0
     agree(streams, Streams(pipeline.model, METHOD, **whole))
 
 
-@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", "smolvlm"])
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", "smolvlm", "qwen3_5", "gemma4"])
 @pytest.mark.parametrize("method", [METHOD, M3ID(), ICD(), DoLa(norm=True)], ids=lambda m: type(m).__name__)
 @pytest.mark.parametrize("opening", [PHOTOS[:1], []], ids=["photo", "text"])
 def test_rows_append_photos_and_then_text(family, method, opening):
@@ -103,6 +105,18 @@ def test_rows_append_photos_and_then_text(family, method, opening):
     for each in (streams, fresh):
         each.append(ids(pipeline, "a dog", "a cat"), torch.tensor([[0, 1], [1, 1]]))
     close(all_logits(streams), all_logits(fresh))
+
+
+@pytest.mark.parametrize("family", tiny.WITHOUT_GAPS)
+def test_a_turn_that_takes_nothing_back_goes_on_from_any_cache(family):
+    (pipeline, widths, _), first = watched(family), [PHOTOS[0], "a dog"]
+    streams = Streams(pipeline.model, METHOD, policy="joint", **turns(pipeline, [first]))
+    streams.step()
+    whole = turns(pipeline, [first, ["a cat"], [PHOTOS[1], "or this"]])
+    streams.resume(**whole)
+    all_logits(streams)
+    assert len(widths) == 2 and sum(widths) == whole["input_ids"].shape[1]
+    agree(streams, Streams(pipeline.model, METHOD, **whole))
 
 
 def test_gemmas_later_photo_is_read_in_both_directions_from_the_cache():

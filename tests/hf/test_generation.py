@@ -126,7 +126,7 @@ def test_beams_and_sampling_with_no_contrast_are_plain(family, search):
     )
 
 
-@pytest.mark.parametrize("family", ["llava", "qwen2_5_vl", "instructblip_t5"])
+@pytest.mark.parametrize("family", ["llava", "qwen2_5_vl", "instructblip_t5", "qwen3_5", "lfm2_vl"])
 @pytest.mark.parametrize("do_sample", [False, True])
 def test_references_follow_their_beams(family, do_sample):
     model, inputs = tiny.model(family), tiny.inputs(family)
@@ -511,7 +511,9 @@ def test_nan_logits_are_named_wherever_they_would_become_a_token():
         generate(tiny.model("llava"), **tiny.inputs("llava"), max_new_tokens=2, logits_processor=spoil)
 
 
-@pytest.mark.parametrize("family", ["llava", "qwen3_vl", "gemma3", "paligemma", "instructblip_t5"])
+@pytest.mark.parametrize(
+    "family", ["llava", "qwen3_vl", "gemma3", "paligemma", "instructblip_t5", "qwen3_5", "gemma4"]
+)
 @pytest.mark.parametrize(
     "search",
     [

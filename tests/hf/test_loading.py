@@ -7,7 +7,7 @@ import torch
 import transformers as tf
 from safetensors.torch import load_file, save_file
 
-from tests.hf.helpers import close, every_family
+from tests.hf.helpers import all_logits, close, every_family
 from tests.models import processors, tiny
 from valid_ext import VaLiD, load
 from valid_ext.errors import InputError
@@ -67,14 +67,49 @@ def test_without_splitting_no_family_cuts_a_photo_into_tiles(family, tmp_path):
         original.processor.image_processor.do_image_splitting = True
     name = save(original, tmp_path)
     split, whole = (Pipeline.load(name, dtype="float32", image_splitting=wanted) for wanted in (True, False))
-    views = [
-        pipeline.inputs([photo], ["a"])["pixel_values"].shape[:-3].numel() for pipeline in (split, whole)
-    ]
+    shapes = [pipeline.inputs([photo], ["a"])["pixel_values"].shape for pipeline in (split, whole)]
+    views = [shape[: 1 if len(shape) == 3 else -3].numel() for shape in shapes]
     # LLaVA-NeXT's two are both of the whole photo.
     assert views[1] == (2 if family in ("llava_next", "llava_onevision") else 1)
-    tiling = ("llava_next", "llava_onevision", "idefics3", "smolvlm", "internvl")
+    tiling = ("llava_next", "llava_onevision", "idefics3", "smolvlm", "internvl", "lfm2_vl", "llama4")
     assert (views[0] > views[1]) == (family in tiling)
     assert whole.streams(VaLiD([1]), [photo], ["a"]).step()[0].shape[0] == 1
+
+
+@every_family
+def test_a_photos_tokens_are_capped_or_the_cap_is_refused(family, tmp_path):
+    def most(pipeline):
+        sizes = ((200, 200), (240, 120), (90, 200), (20, 14))
+        rows = (pipeline.inputs([processors.photo(1).resize(size)], ["a"]) for size in sizes)
+        return max(int((row["input_ids"] == pipeline.model.config.image_token_id).sum()) for row in rows)
+
+    original = processors.pipeline(family)
+    larger = {"do_image_splitting": True, "max_soft_tokens": 140, "max_patches": 4}
+    for key in filter(lambda key: hasattr(original.processor.image_processor, key), larger):
+        setattr(original.processor.image_processor, key, larger[key])
+    if family == "mistral3":
+        original.processor.image_processor.size.longest_edge = 32
+    name = save(original, tmp_path)
+    usual = most(Pipeline.load(name))
+    assert most(Pipeline.load(name, max_image_tokens=10_000)) == usual
+    fixed = ("llava", "llava_two_layers", "gemma3", "gemma3n", "paligemma", "qwen_vl")
+    if family in fixed or "blip" in family:
+        with pytest.raises(InputError, match=f"in {usual - 1} tokens: it takes {usual}"):
+            load(name, max_image_tokens=usual - 1)
+        return
+    capped = Pipeline.load(name, dtype="float32", max_image_tokens=usual - 1)
+    assert usual / 6 < most(capped) < usual
+    assert (
+        all_logits(capped.streams(VaLiD([1]), [processors.photo(1).resize((200, 200))], ["a"]))
+        .isfinite()
+        .all()
+    )
+
+
+def test_a_photo_too_thin_for_the_cap_is_refused(tmp_path):
+    pipeline = Pipeline.load(save(processors.pipeline("qwen2_vl"), tmp_path), max_image_tokens=4)
+    with pytest.raises(InputError, match="cannot read a photo in 4 tokens"):
+        pipeline.inputs([processors.photo(1).resize((900, 9))], ["a"])
 
 
 def test_an_unlisted_family_whose_tiling_has_no_switch_is_refused():

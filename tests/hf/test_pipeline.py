@@ -10,7 +10,7 @@ from PIL import Image
 from transformers import ByT5Tokenizer, PreTrainedTokenizerFast
 
 from tests.hf.helpers import all_logits, close, every_family
-from tests.models import processors
+from tests.models import processors, tiny
 from valid_ext import M3ID, RITUAL, VCD, Chain, VaLiD
 from valid_ext.errors import InputError
 from valid_ext.hf.literal import LiteralText
@@ -27,7 +27,7 @@ def test_shared_work_gives_the_unshared_logits(family, method):
     photos = [one, one, other, other]
     shared = pipeline.streams(method, photos, QUESTIONS, new_tokens=2)
     assert len(shared._transcript.prompt_ids) == (
-        4 if family.startswith(("instructblip", "paligemma", "gemma3")) else 2
+        4 if family.startswith(("instructblip", "paligemma", "gemma3", *tiny.WITHOUT_GAPS)) else 2
     )
     solos = [
         pipeline.streams(method, [photo], [question])

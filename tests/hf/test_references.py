@@ -22,11 +22,15 @@ class Of(Method):
 @every_family
 def test_an_exit_is_the_model_whose_later_layers_do_nothing(family):
     model, cut, inputs = tiny.build(family), tiny.build(family), tiny.inputs(family)
+    if family == "gemma3n":
+        with pytest.raises(InputError, match="no early exit"):
+            Streams(model, Of((Exit(1),)), **inputs)
+        return
     decoder = getattr(cut, "language_model", cut).get_decoder()
-    last = next(m for m in decoder.children() if isinstance(m, torch.nn.ModuleList))[1]
-    last.register_forward_hook(
-        lambda _, args, out: (args[0], *out[1:]) if isinstance(out, tuple) else args[0]
-    )
+    for later in next(m for m in decoder.modules() if isinstance(m, torch.nn.ModuleList))[1:]:
+        later.register_forward_hook(
+            lambda _, args, out: (args[0], *out[1:]) if isinstance(out, tuple) else args[0]
+        )
     batches = []
     model.get_output_embeddings().register_forward_hook(lambda _, args, out: batches.append(len(out)))
     streams = Streams(model, Of((Exit(1),)), **inputs)
@@ -85,11 +89,11 @@ class FlippedPhoto(Reference):
         return Image.merge("RGB", (blue, red, green))
 
 
-@pytest.mark.parametrize("family", ["qwen2_5_vl", "smolvlm"])
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "smolvlm", "glm4v", "gemma4", "lfm2_vl"])
 def test_pixels_come_as_images_however_they_are_packed(family):
     pipeline, photo = (
         processors.pipeline(family),
-        processors.photo(1).resize((24, 16) if "qwen" in family else (16, 16)),
+        processors.photo(1).resize((16, 16) if family == "smolvlm" else (24, 16)),
     )
     images = pipeline.processor.image_processor
     images.image_mean, images.image_std, images.do_resize = [0.5] * 3, [0.5] * 3, False

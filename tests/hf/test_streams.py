@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 import torch
-from transformers import Gemma2Config
+from transformers import FalconH1Config, Gemma2Config, MiniMaxConfig, RecurrentGemmaConfig, cache_utils
 
 from tests.hf.helpers import TOKENS, all_logits, close, every_family, rows_for
 from tests.models import tiny
@@ -30,7 +30,7 @@ def test_each_reference_is_a_really_truncated_model(family, policy):
         streams.append(TOKENS[:, step])
 
 
-@pytest.mark.parametrize("family", ["idefics3", "qwen2_vl"])
+@pytest.mark.parametrize("family", ["idefics3", "qwen2_vl", "llama4"])
 def test_layer_zero_is_the_patch_embedding(family):
     inputs = tiny.inputs(family)
     _, layer_logits = Streams(tiny.model(family), VaLiD([0], paper=True), policy="joint", **inputs).step()
@@ -78,15 +78,23 @@ def test_aligned_taps_reach_the_projector_with_the_standard_statistics(family):
         "patch_merger",
         "connector",
         "qformer",
+        "vision_adapter",
         "multi_modal_projector",
+        "visual.downsample",
+        "attn_pool",
+        "pooler",
+        "msfa",
     )
     reader = next(
         m for end in ends for name, m in model.named_modules() if name.endswith("." + end) or name == end
     )
-    reader.register_forward_pre_hook(
-        lambda _, args, named: seen.append(args[0] if args else named["encoder_hidden_states"]),
-        with_kwargs=True,
-    )
+
+    def note(_, args, named):
+        features = args[0] if args else named.get("encoder_hidden_states", named.get("hidden_states"))
+        features = features[-1] if family == "gemma3n" else features  # of the last stage
+        seen.append(features.movedim(1, -1) if family.startswith(("glm", "gemma3n")) else features)
+
+    reader.register_forward_pre_hook(note, with_kwargs=True)
     for align in (True, False):
         Streams(model, VaLiD([2], align=align), **tiny.inputs(family, [((1,), (5,))])).layer_logits()
     patches = {"idefics3": slice(12), "smolvlm": slice(12)}.get(family, slice("blip" in family, None))
@@ -171,6 +179,55 @@ def test_an_unlisted_family():
     )
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (RecurrentGemmaConfig(**tiny._TEXT, lru_width=32, block_types=["recurrent", "attention"]), "outside"),
+        (FalconH1Config(**tiny._TEXT, mamba_d_ssm=32, mamba_n_heads=2), "LinearAttentionAndFull"),
+        (MiniMaxConfig(**tiny._TEXT), "outside"),
+    ],
+    ids=["in its modules", "an unknown layer", "a cache of its own"],
+)
+def test_state_that_cannot_follow_rows_is_refused(text, message):
+    config = tiny.CONFIGS["llava"]()
+    config.text_config = text
+    with pytest.raises(InputError, match=message):
+        Streams(tiny.build("llava", config), **tiny.inputs("llava"))
+
+
+def test_a_cache_layer_that_holds_more_than_its_base_class_is_refused(monkeypatch):
+    monkeypatch.setitem(
+        cache_utils.DYNAMIC_LAYER_TYPE_MAPPING,
+        "full_attention",
+        type("Indexed", (cache_utils.DynamicLayer,), {}),
+    )
+    with pytest.raises(InputError, match="has a Indexed"):
+        Streams(tiny.model("llava"), **tiny.inputs("llava"))
+
+
+@pytest.mark.parametrize("family", ["llava", *tiny.WITHOUT_GAPS])
+@pytest.mark.parametrize("kept", [(2, 2), (1, 3)], ids=["evenly", "unevenly"])
+def test_tokens_that_are_taken_back_leave_no_trace(family, kept):
+    model, inputs = tiny.model(family), tiny.inputs(family, [((1,), (5, 6)), ((2,), (7,))])
+    streams, fresh = (Streams(model, VaLiD([1, 2]), **inputs) for _ in range(2))
+    streams.advance(TOKENS[:, :4].expand(2, -1))
+    all_logits(streams)
+    wanted = TOKENS[:, :4].repeat(2, 1)
+    wanted[0, kept[0] :], wanted[1, kept[1] :] = 20, 21
+    streams.rewrite(4, wanted, torch.ones_like(wanted))
+    fresh.advance(wanted)
+    close(all_logits(streams), all_logits(fresh))
+
+
+def test_a_convolutional_encoders_earlier_stages_run_once_and_are_no_layer():
+    model, inputs, passes = tiny.build("gemma3n"), tiny.inputs("gemma3n"), []
+    model.model.vision_tower.timm_model.blocks[1][0].register_forward_hook(lambda *_: passes.append(1))
+    Streams(model, VaLiD([1, 2, 3]), **inputs).layer_logits()
+    assert passes == [1]
+    with pytest.raises(InputError, match="has layers 1 to 4"):
+        Streams(model, VaLiD([0]), **inputs)
+
+
 def test_images_under_another_name_are_refused():
     inputs = tiny.inputs("llava")
     inputs["image_patches"] = inputs.pop("pixel_values")
@@ -222,7 +279,9 @@ def windowed(family):
     return tiny.build(family, config)
 
 
-@pytest.mark.parametrize("family", ["gemma3", "llava_next", "paligemma", "qwen3_vl", "instructblip_t5"])
+@pytest.mark.parametrize(
+    "family", ["gemma3", "llava_next", "paligemma", "qwen3_vl", "instructblip_t5", *tiny.WITHOUT_GAPS]
+)
 @pytest.mark.parametrize("policy", POLICIES)
 def test_the_padding_of_appended_text_takes_no_room_in_a_sliding_window(family, policy):
     model, inputs = windowed(family), tiny.inputs(family)

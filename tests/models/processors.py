@@ -7,6 +7,7 @@ from PIL import Image
 
 from tests.models import tiny
 from valid_ext.hf.pipeline import Pipeline
+from valid_ext.qwen_vl import QwenVLProcessor
 
 WORDS = "is there a an in the image ? . answer or describe this dog cat car hot person user : <unk>".split()  # noqa: SIM905
 ANSWERS = ["Yes", "No", "yes", "no"]
@@ -18,7 +19,7 @@ _SMOL = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}, "
 _LLAVA = {"patch_size": 4, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
 
 
-def _tokenizer(image="<image>", start="<start>", end="<end>", **named):
+def _tokenizer(image="<image>", start="<start>", end="<end>", video="<video>", **named):
     # Most ids spell an answer, so that a random model gives readable ones.
     tokens = ["<pad>", "<s>", "</s>", *WORDS, *ANSWERS]
     tokens += [ANSWERS[i % 2] + "." * (i // 2 + 1) for i in range(tiny.IMAGE - len(tokens))]
@@ -26,7 +27,7 @@ def _tokenizer(image="<image>", start="<start>", end="<end>", **named):
         image,
         start,
         end,
-        "<video>",
+        video,
         "<fake_token_around_image>",
         "<global-img>",
         "<end_of_utterance>",
@@ -39,9 +40,7 @@ def _tokenizer(image="<image>", start="<start>", end="<end>", **named):
     core.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     core.add_special_tokens([*special, "[IMG_BREAK]", "[IMG_END]"])
     marks = {
-        name: token
-        for name, token in {"image_token": image, "video_token": "<video>", **named}.items()
-        if token
+        name: token for name, token in {"image_token": image, "video_token": video, **named}.items() if token
     }
     return tf.PreTrainedTokenizerFast(
         tokenizer_object=core,
@@ -80,7 +79,58 @@ def _paligemma():
     return tf.PaliGemmaProcessor(images, _tokenizer())
 
 
+def _glm():
+    images = tf.Glm4vImageProcessor(patch_size=4, size={"shortest_edge": 512, "longest_edge": 2048})
+    return tf.Glm4vProcessor(
+        images, _tokenizer(), tf.Glm4vVideoProcessor(), **_template("<start><image><end>")
+    )
+
+
+def _gemma_tokenizer():
+    sound = {"audio_token": "<global-img>", "boa_token": "[IMG_BREAK]", "eoa_token": "[IMG_END]"}
+    return _tokenizer(boi_token="<start>", eoi_token="<end>", **sound)
+
+
+def _llama4():
+    tokenizer = _tokenizer(
+        "<|patch|>", "<|image_start|>", "<|image_end|>", video="<|image|>", image_token=None
+    )
+    images = tf.Llama4ImageProcessor(size=_SQUARE, max_patches=2)
+    return tf.Llama4Processor(images, tokenizer, patch_size=4, **_template("<|image|>"))
+
+
 PROCESSORS = {
+    "qwen_vl": lambda: QwenVLProcessor(
+        tf.CLIPImageProcessor(size=_SQUARE, do_center_crop=False),
+        _tokenizer(),
+        4,
+        **_template("<start><image><end>"),
+    ),
+    **dict.fromkeys(("qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"), lambda: _qwen(tf.Qwen3VLProcessor)),
+    "glm4v": _glm,
+    "glm4v_moe": _glm,
+    "gemma4": lambda: tf.Gemma4Processor(
+        tf.Gemma4AudioFeatureExtractor(),
+        tf.Gemma4ImageProcessor(patch_size=4, pooling_kernel_size=2, max_soft_tokens=70),
+        _gemma_tokenizer(),
+        tf.Gemma4VideoProcessor(),
+        **_template(),
+    ),
+    "gemma3n": lambda: tf.Gemma3nProcessor(
+        tf.Gemma3nAudioFeatureExtractor(),
+        tf.SiglipImageProcessor(size={"height": 64, "width": 64}),
+        _gemma_tokenizer(),
+        image_seq_length=4,
+        **_template(),
+    ),
+    "lfm2_vl": lambda: tf.Lfm2VlProcessor(
+        tf.Lfm2VlImageProcessor(
+            encoder_patch_size=4, tile_size=16, min_image_tokens=2, max_image_tokens=12, max_tiles=4
+        ),
+        _tokenizer(image_start_token="<start>", image_end_token="<end>"),
+        **_template(),
+    ),
+    "llama4": _llama4,
     "llava": _llava,
     "llava_two_layers": _llava,
     "vipllava": _llava,

@@ -41,5 +41,5 @@ def main() -> None:
         if isinstance(error, RuntimeError) and not re.search("out of memory|can't allocate", str(error)):
             raise
         raise SystemExit(
-            "Error: out of memory; try a smaller --batch-size, fewer --layers or --no-image-splitting"
+            "Error: out of memory; try a smaller --batch-size, fewer --layers or --max-image-tokens"
         ) from None

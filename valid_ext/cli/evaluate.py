@@ -21,6 +21,7 @@ from valid_ext.cli.options import (
     together,
 )
 from valid_ext.cli.terminal import echo
+from valid_ext.errors import InputError
 
 if TYPE_CHECKING:
     from valid_ext.evaluation.benchmarks.suite import Suite
@@ -63,6 +64,10 @@ def _run_options(methods: str) -> Decorator:
     click.option(
         "--protocol", type=click.Choice(["paper"]), help="The paper's prompt, sampling, layers and rule."
     ),
+    click.option(
+        "--squash/--no-squash", default=True, help="With --protocol: LLaVA's photos go to 224 x 224."
+    ),
+    click.option("--keep-instruction", is_flag=True, help="With --protocol: keep MME's own instruction."),
 )
 def run(suites: list["Suite"], out: Path, **options: Any) -> None:
     """A run that was stopped goes on from where it was. Under torchrun, the processes share the work."""
@@ -95,17 +100,27 @@ def _answer(
     choice: MethodChoice,
     controls: bool = False,
     protocol: str | None = None,
+    squash: bool = True,
+    keep_instruction: bool = False,
 ) -> bool:
     """True in the process that has printed the tables."""
     from valid_ext.cli.tables import print_comparison
+    from valid_ext.evaluation.benchmarks.mme import Mme
     from valid_ext.evaluation.runs.experiment import Experiment, arms_for
-    from valid_ext.evaluation.runs.runner import PAPER_SUFFIX, BenchmarkRunner
+    from valid_ext.evaluation.runs.protocol import PAPER_SUFFIX, Protocol, paper_protocol
+    from valid_ext.evaluation.runs.runner import BenchmarkRunner
 
     paper, yes_no = protocol == "paper", suites[0].yes_no
+    if not paper and (keep_instruction or not squash):
+        raise InputError("--no-squash and --keep-instruction go with --protocol paper")
     if paper and yes_no and suffix is None:
         suffix = PAPER_SUFFIX
     built = choice.build(methods, yes_no=yes_no, paper=paper)
-    runner = BenchmarkRunner(model.load(), yes_no, suffix, max_new_tokens, batch_size)
+    pipeline, asking = model.load(), Protocol()
+    if paper:
+        drops = isinstance(suites[0], Mme) and not keep_instruction
+        pipeline, asking = paper_protocol(pipeline, squash=squash, drops_instruction=drops)
+    runner = BenchmarkRunner(pipeline, yes_no, suffix, max_new_tokens, batch_size, asking)
     arms = arms_for(built, runner, sample or paper, controls)
     experiment = Experiment(out, model.record(runner.pipeline), runner, suites, arms, seeds)
     if reports := experiment.answer():

@@ -85,6 +85,7 @@ class ModelChoice:
     device: str | None
     dtype: str | None
     image_splitting: bool
+    max_image_tokens: int | None
     blocks: str | None
     standard_layer: int
     norm: str | None
@@ -111,7 +112,12 @@ class ModelChoice:
             else None
         )
         return Pipeline.load(
-            self.model, device=device, dtype=self.dtype, image_splitting=self.image_splitting, tower=tower
+            self.model,
+            device=device,
+            dtype=self.dtype,
+            image_splitting=self.image_splitting,
+            max_image_tokens=self.max_image_tokens,
+            tower=tower,
         )
 
     def record(self, pipeline: "Pipeline") -> dict[str, Any]:
@@ -133,6 +139,7 @@ _loading = together(
     click.option(
         "--image-splitting/--no-image-splitting", default=True, help="Tiles show more detail, slowly."
     ),
+    click.option("--max-image-tokens", type=COUNT, help="Tile or resize a photo to at most so many tokens."),
     click.option("--blocks", metavar="MODULE", help="An unlisted architecture's list of vision blocks."),
     click.option("--standard-layer", default=-1, help="With --blocks: the layer that the model reads."),
     click.option(
@@ -177,7 +184,8 @@ class MethodChoice:
         def adjust(name: str, method: "Method", spelt: dict[str, Any]) -> "Method":
             if name == "plain":
                 return method
-            defaults: dict[str, Any] = {"offset": 10} if yes_no and isinstance(method, M3ID) else {}
+            gated = isinstance(method, M3ID) and name != "m3id_ungated"
+            defaults: dict[str, Any] = {"offset": 10} if yes_no and gated else {}
             if name == "valid" and tuned:
                 method = tuned
                 unused.discard("settings")

@@ -95,8 +95,8 @@ def evaluate(
 ) -> Report:
     """Answer suites from `load` into the run folder `out`, as `valid eval` does.
 
-    `loading` may give a `device`, a `dtype` and a `tower`. Under torchrun, only the first process's report
-    has comparisons.
+    `loading` may give a `device`, a `dtype`, `max_image_tokens` and a `tower`. Under torchrun, only the first
+    process's report has comparisons.
     """
     from valid_ext.evaluation.runs.checkpoints import describe_model
     from valid_ext.evaluation.runs.experiment import Experiment, arms_for

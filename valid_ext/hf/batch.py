@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutput
 
 from valid_ext.hf import caches
-from valid_ext.hf.prompts import Prompt, placed_after, positions_after
+from valid_ext.hf.prompts import TOKEN_TYPES, Prompt, placed_after, positions_after
 from valid_ext.hf.runner import LanguageModelRunner
 
 StreamId = tuple[int, int]  # the row, and which of its streams; 0 is the base
@@ -50,12 +50,8 @@ class StreamBatch:
         if "position_ids" in prompt:
             self.position = prompt["position_ids"][:, -1:]
         inputs = prompt | self._longer_mask(mask, not mask.all())
-        if (
-            types := prompt.get("token_type_ids")
-        ) is not None:  # Gemma 3 looks them up by the cache's columns
-            inputs["token_type_ids"] = torch.nn.functional.pad(
-                types, (self.mask.shape[1] - types.shape[1], 0)
-            )
+        for name in prompt.keys() & TOKEN_TYPES:  # Gemma looks them up by the cache's columns
+            inputs[name] = torch.nn.functional.pad(prompt[name], (self.mask.shape[1] - mask.shape[1], 0))
         self.logits = self.runner(mask[:, :0].long(), self.cache, **inputs)
 
     def _longer_mask(self, new: Tensor, padded: bool) -> dict[str, Any]:

@@ -10,8 +10,12 @@ from torch import Tensor
 from transformers import DynamicCache, EncoderDecoderCache, StaticCache
 
 from valid_ext.errors import InputError
+from valid_ext.hf import compat
 
 _HALVES = ("self_attention_cache", "cross_attention_cache")
+# By exact name, since a subclass may hold more, such as an index or compressed keys.
+_PLAIN = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
+_RECURRENT = "LinearAttentionLayer"
 
 
 def new_cache(config: Any, static_length: int | None) -> Any:
@@ -19,25 +23,53 @@ def new_cache(config: Any, static_length: int | None) -> Any:
     cache = (
         StaticCache(config=text, max_cache_len=static_length) if static_length else DynamicCache(config=text)
     )
-    strange = {type(each).__name__ for each in cache.layers if not _holds_only_keys_and_values(each)}
-    if strange:
-        raise InputError(f"a language model whose cache has a {', '.join(strange)} is not supported")
     return EncoderDecoderCache(cache, DynamicCache(config=text)) if config.is_encoder_decoder else cache
 
 
-def _holds_only_keys_and_values(layer: Any) -> bool:
-    return hasattr(layer, "keys") and not hasattr(layer, "recurrent_states")
+def _kinds_of_layer(config: Any) -> list[Any]:
+    return DynamicCache(config=config.get_text_config(decoder=True)).layers
+
+
+def require_movable(model: Any) -> None:
+    """Refuse a language model with state that would stay behind when rows move."""
+    try:
+        kinds = {type(layer).__name__ for layer in _kinds_of_layer(model.config)}
+    except KeyError as error:
+        kinds = {f"{error.args[0]} layer"}
+    if strange := kinds - {*_PLAIN, _RECURRENT}:
+        raise InputError(f"a language model whose cache has a {', '.join(sorted(strange))} is not supported")
+    parts = (model, model.get_decoder())
+    if any(compat.has_own_cache(p) or (compat.is_stateful(p) and _RECURRENT not in kinds) for p in parts):
+        raise InputError("a language model that keeps state outside transformers' cache is not supported")
 
 
 def shortest_window(config: Any) -> float:
-    """The fewest columns that any layer attends to: infinite without a sliding window."""
-    layers = DynamicCache(config=config.get_text_config(decoder=True)).layers
-    return min((getattr(layer, "sliding_window", math.inf) for layer in layers), default=math.inf)
+    """How many columns can be cached before padding among them matters, or any can no longer be taken back.
+
+    That is the shortest sliding window. It is 0 with a recurrent layer, whose state sums up every column.
+    """
+    windows = (
+        0 if _is_recurrent(layer) else getattr(layer, "sliding_window", math.inf)
+        for layer in _kinds_of_layer(config)
+    )
+    return min(windows, default=math.inf)
+
+
+def _is_recurrent(layer: Any) -> bool:
+    return type(layer).__name__ == _RECURRENT
 
 
 def _layers(cache: Any) -> list[Any]:
+    """Those that hold keys and values."""
     parts = [getattr(cache, half) for half in _HALVES] if isinstance(cache, EncoderDecoderCache) else [cache]
-    return [layer for part in parts for layer in part.layers if layer.is_initialized]
+    return [layer for part in parts for layer in part.layers if getattr(layer, "keys", None) is not None]
+
+
+def _states(cache: Any) -> list[tuple[dict[int, Tensor], int]]:
+    """Where each tensor of the recurrent layers is kept: a dictionary, and its key."""
+    layers = filter(_is_recurrent, getattr(cache, "layers", ()))
+    kept = (states for layer in layers for states in (layer.conv_states, layer.recurrent_states))
+    return [(states, key) for states in kept for key in states if states[key] is not None]
 
 
 def _put(layer: Any, keys: Tensor, values: Tensor) -> None:
@@ -51,6 +83,8 @@ def select_rows(cache: Any, rows: Tensor) -> None:
     for layer in _layers(cache):
         layer.reorder_cache(rows)
         _put(layer, layer.keys, layer.values)
+    for states, key in _states(cache):
+        states[key] = states[key][rows.to(states[key].device)]
 
 
 def select_columns(cache: Any, columns: Tensor) -> None:
@@ -70,8 +104,12 @@ def absorb(cache: Any, others: Sequence[Any]) -> None:
         )
         for spent in layers[1:]:
             spent.keys = spent.values = None
+    for places in zip(*map(_states, (cache, *others)), strict=True):
+        states, key = places[0]
+        states[key] = torch.cat([each.pop(key) for each, _ in places])
 
 
 def share(cache: Any) -> Any:
-    """A cache with the same keys and values, which becomes independent on `select_rows`."""
-    return copy.deepcopy(cache, {id(t): t for layer in _layers(cache) for t in (layer.keys, layer.values)})
+    """A cache with the same tensors, which becomes independent on `select_rows`."""
+    tensors = [t for layer in _layers(cache) for t in (layer.keys, layer.values)]
+    return copy.deepcopy(cache, {id(t): t for t in (*tensors, *(each[key] for each, key in _states(cache)))})

@@ -25,7 +25,10 @@ def check(model: Any, tower: Tower | None = None, **inputs: Any) -> list[Finding
     model = unwrap(model)
     architecture = find_architecture(model, tower, inputs.get("vision_feature_layer"))
     standard = architecture.tower.standard
-    others = sorted({0, architecture.vision_depth // 2, standard - 1, architecture.vision_depth} - {standard})
+    others = sorted(
+        {architecture.first_layer, architecture.vision_depth // 2, standard - 1, architecture.vision_depth}
+        - {standard}
+    )
     taps = [Tap(n) for n in (standard, *others)]
     builder = PromptBuilder(model, architecture, tidy_inputs(model, inputs), taps, Sources())
     runner = LanguageModelRunner(model)

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import GenerationMixin
 
 _OWN = (
     "_modules",
@@ -58,6 +59,17 @@ def drop_users_hooks(modules: Iterable[nn.Module]) -> None:
 
 def position_ids(model: Any, inputs: dict[str, Any]) -> Any:
     return model._prepare_position_ids_for_generation(inputs["input_ids"], dict(inputs))
+
+
+def is_stateful(model: Any) -> bool:
+    """Whether it has recurrent state, wherever that is kept."""
+    return getattr(model, "_is_stateful", False)
+
+
+def has_own_cache(model: Any) -> bool:
+    """Whether it needs a cache of its own class, or keeps one in its modules."""
+    in_modules = model.config.model_type == "recurrent_gemma"
+    return in_modules or not GenerationMixin._supports_default_dynamic_cache.__func__(type(model))
 
 
 def uncompiled(model: Any) -> Any:

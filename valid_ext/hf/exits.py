@@ -11,7 +11,7 @@ from valid_ext.errors import InputError
 from valid_ext.hf.compat import copy_sharing_weights
 from valid_ext.vision.architecture import path_of
 
-_NORMS = ("norm", "final_layer_norm", "final_layernorm", "ln_f")
+_NORMS = ("norm", "final_layer_norm", "final_layernorm", "ln_f", "embedding_norm")
 
 
 def with_exits(model: Any, exits: Sequence[tuple[int, bool]]) -> Any:
@@ -20,6 +20,9 @@ def with_exits(model: Any, exits: Sequence[tuple[int, bool]]) -> Any:
     The exits' states take the place of positions, so that the head, with any scale or cap, is the model's.
     """
     decoder = model.get_decoder()
+    decoder = getattr(decoder, "model", decoder)  # Llama 4's has the head too
+    if hasattr(decoder, "altup_projections"):
+        raise InputError("Gemma 3n has no early exit: its layers pass on several states, and not one")
     children = dict(decoder.named_children())
     blocks = next((child for child in children.values() if isinstance(child, nn.ModuleList)), None)
     norm = next((children[name] for name in _NORMS if name in children), None)

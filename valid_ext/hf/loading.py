@@ -18,6 +18,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 from valid_ext.errors import InputError
 from valid_ext.hf import adapters
 from valid_ext.hf.compat import has_native_bfloat16
+from valid_ext.hf.image_tokens import cap_image_tokens
 from valid_ext.hf.templates import require_template
 from valid_ext.hf.tiling import set_splitting
 from valid_ext.vision.architecture import language_model_of
@@ -35,12 +36,14 @@ def load(
     device: str | None = None,
     dtype: Any = None,
     image_splitting: bool = True,
+    max_image_tokens: int | None = None,
 ) -> tuple[Any, Any]:
     """A model and its processor, from the hub or a folder, as the commands load them.
 
     `name` may be a PEFT adapter's, which is put on the model that it names. `device` is by default a GPU if
     there is one, and "auto" spreads the model out. `dtype` is by default the checkpoint's on a GPU, and on a
-    CPU bfloat16 if that is native and otherwise float32.
+    CPU bfloat16 if that is native and otherwise float32. `max_image_tokens` lowers the processor's tiles or
+    resolution until a photo takes no more tokens than that.
 
     It runs no remote code, and drops the checkpoint's own decoding settings. It reads only safetensors, and
     Qwen-VL's `.bin` files with torch's weights-only loader.
@@ -85,6 +88,8 @@ def load(
         ids["eos_token_id"] = [each for each in (*ends, end) if each is not None]
     language_model.generation_config = GenerationConfig(**ids)
     set_splitting(model, processor, image_splitting)
+    if max_image_tokens is not None:
+        cap_image_tokens(model, processor, max_image_tokens)
     return model, processor
 
 

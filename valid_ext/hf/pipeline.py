@@ -12,6 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 from valid_ext.errors import InputError
 from valid_ext.hf.caches import shortest_window
 from valid_ext.hf.generation import generate_from
+from valid_ext.hf.image_tokens import require_within_cap
 from valid_ext.hf.literal import LiteralText
 from valid_ext.hf.loading import first_line, load
 from valid_ext.hf.prompts import TOKEN_TYPES
@@ -29,6 +30,7 @@ class Pipeline:
     processor: Any
     tower: Tower | None = None
     system: str | None = None  # a system prompt, to go before each question
+    max_image_tokens: int | None = None  # the cap that the processor was loaded with
 
     @classmethod
     def load(
@@ -38,12 +40,19 @@ class Pipeline:
         device: str | None = None,
         dtype: str | None = None,
         image_splitting: bool = True,
+        max_image_tokens: int | None = None,
         tower: Tower | None = None,
     ) -> Self:
         """From the hub or a folder. `device` may be "auto", to spread the model out."""
-        model, processor = load(name, device=device, dtype=dtype, image_splitting=image_splitting)
+        model, processor = load(
+            name,
+            device=device,
+            dtype=dtype,
+            image_splitting=image_splitting,
+            max_image_tokens=max_image_tokens,
+        )
         find_architecture(model, tower)
-        return cls(model, processor, tower)
+        return cls(model, processor, tower, max_image_tokens=max_image_tokens)
 
     @property
     def dtype(self) -> Any:
@@ -94,6 +103,10 @@ class Pipeline:
             ) from None
         batch.pop("labels", None)
         self._check_size(batch)
+        if photos and self.max_image_tokens:
+            require_within_cap(
+                self.model.config, batch["input_ids"], list(map(len, rows)), self.max_image_tokens
+            )
         return dict(batch.to(self.model.device, self.dtype))
 
     def _check_size(self, batch: Any) -> None:

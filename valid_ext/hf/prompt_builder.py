@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from valid_ext.hf.inputs import Sources, with_instruction
 from valid_ext.hf.prompts import TOKEN_TYPES, Prompt, pad_left
 from valid_ext.methods import Reference
 from valid_ext.vision.alignment import align
-from valid_ext.vision.architecture import Architecture, decoder_path, language_model_of
+from valid_ext.vision.architecture import Architecture, decoder_path, earlier_stages, language_model_of
 from valid_ext.vision.pixels import change_images
 from valid_ext.vision.repeats import Repeats
 from valid_ext.vision.taps import Recording
@@ -25,8 +25,10 @@ _IMAGE_MARKS = (
     "vision_end_token_id",
     "boi_token_id",
     "eoi_token_id",
+    "image_start_token_id",
+    "image_end_token_id",
 )
-_UNDERSTOOD = {"inputs_embeds", "attention_mask", "position_ids", "visual_pos_masks"}
+_UNDERSTOOD = {"inputs_embeds", "attention_mask", "position_ids", "visual_pos_masks", "per_layer_inputs"}
 
 
 class _Arrived(Exception):
@@ -35,6 +37,32 @@ class _Arrived(Exception):
 
 def _arrive(_: Any, __: Any, arguments: dict[str, Any]) -> None:
     raise _Arrived(arguments)
+
+
+def _stopping(model: Any, decoder: str, paths: Iterable[str] = (), whole: Iterable[str] = ()) -> Any:
+    """A copy whose forward ends where it calls `decoder`."""
+    clone = compat.copy_sharing_weights(model, [decoder, *paths], whole)
+    clone.get_submodule(decoder).register_forward_pre_hook(_arrive, with_kwargs=True, prepend=True)
+    return clone
+
+
+def _arguments(stopping: Any, **inputs: Any) -> dict[str, Any]:
+    try:
+        stopping(**inputs, use_cache=False)
+    except _Arrived as arrival:
+        return arrival.args[0]
+    raise InputError("this model's forward never called its language model: not supported")
+
+
+def _embeddings(arguments: dict[str, Any]) -> Prompt:
+    return {n: arguments[n] for n in ("inputs_embeds", "per_layer_inputs") if arguments.get(n) is not None}
+
+
+def embed_text(model: Any, tokens: Tensor) -> Prompt:
+    """What the language model gets for these tokens. In Gemma 3n and 4, each layer gets more."""
+    if getattr(model.config.get_text_config(), "hidden_size_per_layer_input", None) and tokens.numel():
+        return _embeddings(_arguments(_stopping(model, decoder_path(model)), input_ids=tokens))
+    return {"inputs_embeds": model.get_input_embeddings()(tokens)}
 
 
 class PromptBuilder:
@@ -124,10 +152,8 @@ class PromptBuilder:
     def _copy(self) -> Any:
         tower = self._tower
         # The blocks whole, since transformers installs hooks all through them.
-        paths = [self._decoder, tower.norm or tower.blocks]
-        model = compat.copy_sharing_weights(self._model, paths, [tower.blocks])
-        model.get_submodule(self._decoder).register_forward_pre_hook(_arrive, with_kwargs=True, prepend=True)
-        return model
+        paths = [tower.norm or tower.blocks, *earlier_stages(self._model, tower)]
+        return _stopping(self._model, self._decoder, paths, [tower.blocks])
 
     def _record(self, inputs: dict[str, Any], layers: set[int]) -> tuple[Prompt, Recording | None]:
         model, repeats = self._copy(), Repeats()
@@ -146,12 +172,7 @@ class PromptBuilder:
             else self._positions_for(inputs)
         )
         positions = {name: p.movedim(-1, 0) if p.ndim == 3 else p for name, p in own.items()}
-        try:
-            model(**inputs, **positions, use_cache=False)
-        except _Arrived as arrival:
-            arguments = arrival.args[0]
-        else:
-            raise InputError(f"this model's forward never called {self._decoder}: not supported")
+        arguments = _arguments(model, **inputs, **positions)
         strange = (
             {name for name, value in arguments.items() if torch.is_tensor(value)} - _UNDERSTOOD - set(inputs)
         )
@@ -165,4 +186,4 @@ class PromptBuilder:
         if levels := arguments.get("deepstack_visual_embeds"):
             prompt["deepstack"] = embeds.new_zeros(*embeds.shape[:2], len(levels), embeds.shape[2])
             prompt["deepstack"][arguments["visual_pos_masks"]] = torch.stack(levels, 1).to(embeds)
-        return {**prompt, **own, "inputs_embeds": embeds}
+        return prompt | own | _embeddings(arguments)

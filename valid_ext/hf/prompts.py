@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 # Always `inputs_embeds` and `attention_mask`. In some families also `position_ids` ([rows, columns, axes] if
-# there are several), token types, and `deepstack` ([rows, columns, layers, width], added inside the model).
+# there are several), token types, and `deepstack` or `per_layer_inputs` ([rows, columns, layers, width]).
 Prompt = dict[str, Tensor]
 
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
@@ -65,9 +65,9 @@ def positions_after(last: Tensor, mask: Tensor) -> Tensor:
     return last + (counts[..., None] if last.ndim == 3 else counts)
 
 
-def extend(prompt: Prompt, embeds: Tensor, mask: Tensor, token_type: int) -> Prompt:
+def extend(prompt: Prompt, embedded: Prompt, mask: Tensor, token_type: int) -> Prompt:
     """The prompt and then this text, with all the padding moved to the left."""
-    text = {"inputs_embeds": embeds, "attention_mask": mask}
+    text = embedded | {"attention_mask": mask}
     if "position_ids" in prompt:
         text["position_ids"] = positions_after(torch.full_like(prompt["position_ids"][:, -1:], -1), mask)
     if "token_type_ids" in prompt:

@@ -22,7 +22,8 @@ class LanguageModelRunner:
         self.module, self.exits = language_model_of(model), exits
         self._forward = with_exits(self.module, exits) if exits else self.module
         self.config = self.module.config
-        parameters = inspect.signature(self.module.forward).parameters
+        caches.require_movable(self.module)
+        self._parameters = parameters = inspect.signature(self.module.forward).parameters
         # transformers renamed it.
         self.cache_name = "cache" if "cache" in parameters else "past_key_values"
         self._last_only = {"logits_to_keep": 1 + len(exits)} if "logits_to_keep" in parameters else {}
@@ -46,12 +47,16 @@ class LanguageModelRunner:
         forward = self._forward if first or ids.shape[1] > 1 else self.one_token_forward
         if (positions := inputs.get("position_ids")) is not None and positions.ndim == 3:
             inputs["position_ids"] = positions.movedim(-1, 0)
+        extra = {}  # for the decoder, where the model's forward has no such argument
+        if "per_layer_inputs" in inputs and "per_layer_inputs" not in self._parameters:
+            extra["per_layer_inputs"] = inputs.pop("per_layer_inputs")
         if deepstack is not None:
-            path = decoder_path(self.module)
-            extra = {
+            extra |= {
                 "visual_pos_masks": deepstack.new_ones(deepstack.shape[:2], dtype=torch.bool),
                 "deepstack_visual_embeds": deepstack.flatten(0, 1).unbind(1),
             }
+        if extra:
+            path = decoder_path(self.module)
             forward = compat.copy_sharing_weights(self._forward, [path])
             forward.get_submodule(path).register_forward_pre_hook(
                 lambda _, a, named: (a, named | extra), with_kwargs=True

@@ -44,7 +44,7 @@ class Schedule:
         """Bring the base up to date, starting it `beside` these streams. Returns the first batch's logits."""
         padded = self.transcript.padded
         if self._width > self.runner.window and (self._gaps or self._folded < padded):
-            self.drop_caches()  # a sliding window would count the padding
+            self.drop_caches()  # a sliding window or a recurrent layer would count the padding
             self._folded = padded
         if self.runner.static_length and self._width > self.runner.static_length:
             self.use_cache(None)
@@ -134,7 +134,7 @@ class Schedule:
 
     @property
     def _can_move_columns(self) -> bool:
-        """A full sliding window has lost its first columns, and a T5 takes its distances from columns."""
+        """A full sliding window or a recurrent state has lost columns, and a T5 takes distances from them."""
         fixed = self.runner.static_length or self.runner.config.is_encoder_decoder
         return not fixed and not self._folded and self._width < self.runner.window
 

@@ -6,7 +6,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from valid_ext.hf.prompt_builder import PromptBuilder
+from valid_ext.hf.prompt_builder import PromptBuilder, embed_text
 from valid_ext.hf.prompts import Prompt, extend, gather, join, widen, without_last
 from valid_ext.hf.transcript import Transcript
 from valid_ext.methods import Reference
@@ -33,11 +33,11 @@ class TurnPrompts:
 class StreamPrompts:
     """Whole prompts: the first turn's, and any later turn that brought images, with the text between."""
 
-    def __init__(self, first: TurnPrompts, embedding: Any, text_type: int) -> None:
+    def __init__(self, first: TurnPrompts, model: Any, text_type: int) -> None:
         self._last: TurnPrompts | list[Prompt] = first  # by stream
         self.width = first.width
         self._earlier: tuple[StreamPrompts, Transcript] | None = None
-        self._embedding, self._text_type = embedding, text_type
+        self._model, self._text_type = model, text_type
 
     def followed_by(self, transcript: Transcript, turn: TurnPrompts) -> Self:
         """With a prompt for each of the transcript's rows: all its text, and then `turn`."""
@@ -65,5 +65,5 @@ class StreamPrompts:
         prompt = self.of([(transcript.origins[row], stream) for row, stream in ids])
         text = [row for row, _ in ids], slice(count)
         return extend(
-            prompt, self._embedding(transcript.tokens[text]), transcript.mask[text], self._text_type
+            prompt, embed_text(self._model, transcript.tokens[text]), transcript.mask[text], self._text_type
         )

@@ -98,9 +98,7 @@ class Streams:
         builder = PromptBuilder(self.model, self.architecture, inputs, self._distinct, sources)
         # PaliGemma marks causal text with 1, and Gemma 3 its images.
         text_type = int(self.architecture.family.causal is False)
-        prompts = StreamPrompts(
-            TurnPrompts(builder, self._distinct), runner.module.get_input_embeddings(), text_type
-        )
+        prompts = StreamPrompts(TurnPrompts(builder, self._distinct), runner.module, text_type)
         config = runner.module.generation_config
         transcript = Transcript(
             inputs["input_ids"], inputs["attention_mask"], max(config.pad_token_id or 0, 0)

@@ -19,7 +19,9 @@ def set_splitting(model: Any, processor: Any, wanted: bool) -> None:
     for switch in _SWITCHES:
         if getattr(images, switch, None):
             setattr(images, switch, False)
-    if hasattr(config, "image_grid_pinpoints") and hasattr(images, "image_grid_pinpoints"):
+    if config.model_type == "llama4":
+        images.max_patches = 1
+    elif hasattr(config, "image_grid_pinpoints") and hasattr(images, "image_grid_pinpoints"):
         # LLaVA-NeXT always reads an overview and a grid of tiles. A grid of one holds the whole photo.
         images.image_grid_pinpoints = config.image_grid_pinpoints = [[config.vision_config.image_size] * 2]
     elif config.model_type not in FAMILIES:

@@ -34,6 +34,7 @@ class ValidModel(lmms):
         device: str | None = None,
         dtype: str | None = None,
         image_splitting: bool = True,
+        max_image_tokens: int | None = None,
         system_prompt: str | None = None,
         seed: int = 0,
     ) -> None:
@@ -45,7 +46,13 @@ class ValidModel(lmms):
         self.method = parse_method(method.replace(";", ","), allow_import=True).seeded(seed)
         if self.method.row_counts():
             raise InputError("the method takes one alpha and one beta here, not a list")
-        self.pipeline = Pipeline.load(pretrained, device=device, dtype=dtype, image_splitting=image_splitting)
+        self.pipeline = Pipeline.load(
+            pretrained,
+            device=device,
+            dtype=dtype,
+            image_splitting=image_splitting,
+            max_image_tokens=max_image_tokens,
+        )
         self.batch_size, self.system_prompt, self.seed = int(batch_size), system_prompt, seed
         self._asked: Counter[Any] = Counter()
         self.device = self.pipeline.model.device

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from torch import Tensor
 
@@ -23,7 +23,12 @@ class TextOnly(Reference):
 
 @dataclass(frozen=True)
 class M3ID(Method):
-    """Contrast with the bare text where the model is unsure, ever more strongly (arXiv 2403.14003)."""
+    """Contrast with the bare text where the model is unsure, ever more strongly (arXiv 2403.14003).
+
+    "m3id_ungated" is as RITUAL's repository runs it: at every step, with a cut, and with no cap on alpha.
+    """
+
+    presets: ClassVar = {"m3id": {}, "m3id_ungated": {"confidence": 1.0, "max_alpha": MAX_ALPHA, "beta": 0.1}}
 
     rate: float = 0.02
     offset: int = 0  # tokens taken to lie between the image and the answer: 10 for POPE

@@ -11,10 +11,10 @@ from valid_ext.vision.pixels import patches_in
 
 def align(features: Tensor, target: Tensor, inputs: Mapping[str, Any], vision_config: Any) -> Tensor:
     """Give each channel the mean and deviation that it has in `target`, over each image's patches."""
-    patch = vision_config.patch_size
-    patch = patch if isinstance(patch, int) else patch[0]
     result = features.clone(memory_format=torch.contiguous_format)
-    pairs = zip(*(patches_in(t, inputs, patch) for t in (result, target.to(result.device))), strict=True)
+    pairs = zip(
+        *(patches_in(t, inputs, vision_config) for t in (result, target.to(result.device))), strict=True
+    )
     for (tokens, real), (wanted, _) in pairs:
         deviation, mean = torch.std_mean(tokens[real].float(), 0, correction=0)
         wanted_deviation, wanted_mean = torch.std_mean(wanted[real].float(), 0, correction=0)

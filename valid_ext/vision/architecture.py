@@ -29,13 +29,20 @@ class Family:
     paper_layers: dict[int, range] = field(default_factory=dict)  # by depth
     causal: bool | None = True  # whether a prompt's tokens are blind to the text after them; None if unknown
     chat: bool = True  # whether it needs a chat template
+    stage: str | None = None  # of a convolutional encoder, the end of the name of the stage that is tapped
 
 
 FAMILIES = {
     "gemma3": Family("post_layernorm"),
+    "gemma3n": Family(stage="timm_model.blocks.3"),
+    "gemma4": Family(),
+    "glm4v": Family("post_layernorm"),
+    "glm4v_moe": Family("post_layernorm"),
     "idefics3": Family("post_layernorm"),
     "instructblip": Family("post_layernorm", {39: range(29, 40, 2)}, causal=False, chat=False),
     "internvl": Family("layernorm"),
+    "lfm2_vl": Family("post_layernorm"),
+    "llama4": Family("layernorm_post"),
     "llava": Family(paper_layers={24: range(12, 25, 2)}),
     "llava_next": Family(),
     "llava_onevision": Family(),
@@ -43,7 +50,10 @@ FAMILIES = {
     "paligemma": Family("post_layernorm", causal=False, chat=False),
     "qwen2_5_vl": Family("merger.ln_q"),
     "qwen2_vl": Family("merger.ln_q"),
+    "qwen3_5": Family("merger.norm"),
+    "qwen3_5_moe": Family("merger.norm"),
     "qwen3_vl": Family("merger.norm"),
+    "qwen3_vl_moe": Family("merger.norm"),
     "qwen_vl": Family(paper_layers={48: range(38, 49, 2)}),
     "smolvlm": Family("post_layernorm"),
 }
@@ -60,10 +70,16 @@ class Architecture:
     family: Family
     language_depth: int = 0
 
+    @property
+    def first_layer(self) -> int:
+        """A convolutional stage's input has another shape than its output, and so is no layer."""
+        return int(self.family.stage is not None)
+
     def check(self, layer: int) -> int:
-        if not 0 <= layer <= self.vision_depth:
+        if not self.first_layer <= layer <= self.vision_depth:
+            first = self.first_layer or "0 (the patch embedding)"
             raise InputError(
-                f"layer {layer} is out of range: this model has layers 0 (the patch embedding) to "
+                f"layer {layer} is out of range: this model has layers {first} to "
                 f"{self.vision_depth}, and reads layer {self.tower.standard}"
             )
         return layer
@@ -80,9 +96,10 @@ def find_architecture(
     """`read` is a call's own `vision_feature_layer`, which overrides the config's."""
     found = list(_modules_in_use(model))
     paths, modules = {name: path for name, path, _ in found}, {name: module for name, _, module in found}
-    lists = [name for name, module in modules.items() if isinstance(module, nn.ModuleList)]
     config = model.config
     family = FAMILIES.get(config.model_type, _UNLISTED)
+    stages = [name for name in modules if family.stage and name.endswith(family.stage)]
+    lists = [name for name, module in modules.items() if isinstance(module, nn.ModuleList)] + stages
     if tower is None:
         if family is _UNLISTED:
             raise InputError(
@@ -90,7 +107,8 @@ def find_architecture(
                 "If it has a vision encoder, name its blocks and standard layer: `tower=Tower(...)`, or "
                 f"--blocks and --standard-layer. Its lists of modules: {', '.join(lists[:8])}"
             )
-        blocks = next(filter(_BLOCKS.search, lists))
+        if (blocks := next(iter(stages or filter(_BLOCKS.search, lists)), None)) is None:
+            raise InputError(f"this {config.model_type} has no vision encoder")
         read = getattr(config, "vision_feature_layer", -1) if read is None else read
         layers = sorted(n % (len(modules[blocks]) + 1) for n in ([read] if isinstance(read, int) else read))
         deepstack = getattr(config.vision_config, "deepstack_visual_indexes", ())
@@ -130,10 +148,19 @@ def _modules_in_use(module: Any, name: str = "", path: str = "") -> Iterator[tup
         yield from _modules_in_use(child, f"{name}{key}.", f"{path}{key}.")
 
 
+def earlier_stages(model: Any, tower: Tower) -> list[str]:
+    """The names of the stages of a convolutional encoder that run before the tapped one."""
+    parent, _, own = tower.blocks.rpartition(".")
+    in_sequence = isinstance(model.get_submodule(parent), nn.Sequential)
+    return [f"{parent}.{i}" for i in range(int(own))] if in_sequence and own.isdigit() else []
+
+
 def language_model_of(model: Any) -> Any:
     """The module that generates: the model itself, or the whole language model inside an InstructBLIP."""
-    inner = getattr(model, "language_model", None)
-    return inner if hasattr(inner, "generate") else model
+    inner: Any = getattr(model, "language_model", None)
+    # Llama 4 holds a whole language model too, but generates through its own forward.
+    delegates = hasattr(inner, "generate") and type(model).generate is not type(inner).generate
+    return inner if delegates else model
 
 
 def decoder_path(model: Any) -> str:

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from valid_ext.errors import InputError
-from valid_ext.vision.architecture import Tower
+from valid_ext.vision.architecture import Tower, earlier_stages
 
 Align = Callable[[Tensor, Tensor], Tensor]  # features and their target
 
@@ -45,6 +45,11 @@ class Recording:
         blocks = model.get_submodule(tower.blocks)
         for layer in self._wanted:
             blocks[max(layer - 1, 0)].register_forward_hook(self._recorder(layer), with_kwargs=True)
+        self._stages: dict[str, Tensor] = {}
+        for name in earlier_stages(model, tower):
+            model.get_submodule(name).register_forward_hook(
+                lambda _, __, output, name=name: self._stages.update({name: output})
+            )
 
     def _recorder(self, layer: int) -> Callable[..., None]:
         def hook(_: Any, arguments: tuple[Any, ...], named: dict[str, Any], output: Any) -> None:
@@ -54,7 +59,8 @@ class Recording:
             if layer:
                 self._outputs[layer] = output[0] if self._in_tuple else output
             else:
-                self._outputs[layer] = arguments[0] if arguments else named["hidden_states"]
+                name = "hidden_state" if "hidden_state" in named else "hidden_states"  # as in Llama 4
+                self._outputs[layer] = arguments[0] if arguments else named[name]
 
         return hook
 
@@ -75,6 +81,8 @@ class Recording:
         for n, block in enumerate(model.get_submodule(tower.blocks), 1):
             output = outputs[n] if n in tower.also and n < last else tapped
             block.forward = _constant((output,) if self._in_tuple else output)
+        for name, output in self._stages.items():
+            model.get_submodule(name).forward = _constant(output)
         if norm is not None and features is not own:
             # InstructBLIP also norms its class token.
             norm.register_forward_hook(

@@ -102,6 +102,11 @@ def differences(rows: Sequence[Row]) -> list[tuple[str, str, Mapping[str, Any]]]
     return found
 
 
+def published(row: Row) -> Mapping[str, float]:
+    """The paper's scores for a row's method and model, if any."""
+    return row.get("published", {}).get("scores", {})
+
+
 def comparison_tables(title: str, rows: Sequence[Row], only: Sequence[str] = ()) -> list[Table]:
     """The rows of `compare`: their scores, any by task or type, and the differences with their intervals."""
     found = figures(rows)
@@ -115,6 +120,13 @@ def comparison_tables(title: str, rows: Sequence[Row], only: Sequence[str] = ())
         if (change := each.get(name))
         for bounds in [change["interval"] or (None, None)]
     ]
+    beside = [
+        [TITLES.get(name, name), row["method"], row["published"]["model"], *map(figure, [name] * 2, pair)]
+        for name in (*main, *details)
+        for row in rows
+        if name in published(row)
+        for pair in [(row["scores"][name], published(row)[name])]
+    ]
     tables = [
         Table(title, ["method", *(TITLES[name] for name in main)], scores),
         Table("By task or type", ["score", *found], by_task),
@@ -122,6 +134,13 @@ def comparison_tables(title: str, rows: Sequence[Row], only: Sequence[str] = ())
             "Differences, with paired 95% intervals by photo",
             ["method", "against", "metric", "difference", "low", "high"],
             changes,
+            names=3,
+            whole=True,
+        ),
+        Table(
+            "Beside the paper's figures, which are for the whole benchmark",
+            ["metric", "method", "the paper's model", "here", "paper"],
+            beside,
             names=3,
             whole=True,
         ),

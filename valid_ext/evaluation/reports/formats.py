@@ -82,9 +82,13 @@ def comma_separated(comparisons: Sequence[Comparison]) -> str:
     for comparison in comparisons:
         found, changes = tables.figures(comparison.rows), tables.differences(comparison.rows)
         main, details = tables.columns(found, comparison.metrics)
+        published = {row["method"]: tables.published(row) for row in comparison.rows}
         for method, figures in found.items():
             line: dict[str, Any] = {"questions": comparison.title, "method": method, "against": ""}
             line |= {name: figures[name] for name in (*main, *details) if name in figures}
+            line |= {
+                f"{name}_paper": value for name, value in published.get(method, {}).items() if name in line
+            }
             for _, against, each in [c for c in changes if c[0] == method] or [(method, "", {})]:
                 lines.append(line | {"against": against})
                 for name in filter(each.__contains__, main):

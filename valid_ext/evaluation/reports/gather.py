@@ -10,6 +10,7 @@ from typing import Any
 from valid_ext.errors import InputError
 from valid_ext.evaluation.benchmarks.catalogue import scoring_of
 from valid_ext.evaluation.comparing.comparison import Comparison, baseline_among
+from valid_ext.evaluation.comparing.published import add_published
 from valid_ext.evaluation.runs.stored import Part, read_run
 
 
@@ -62,7 +63,12 @@ def _compare(parts: Sequence[Part], prefixes: Mapping[Path, str], chosen: str | 
         for own in [prefixes[part.run] + "plain"]
         for name in part.answers
     }
-    return Comparison.of_run(first.suite, answers, against, notes)
+    found = Comparison.of_run(first.suite, answers, against, notes)
+    named = {row["method"]: row for row in found.rows}
+    for part in parts:
+        for name in part.answers:
+            add_published(named[prefixes[part.run] + name], name, part.suite or first.suite, part.settings)
+    return found
 
 
 def _described(settings: Mapping[str, Any], parts: Sequence[Part]) -> str:

@@ -76,9 +76,8 @@ class Experiment:
             for name, arm in arms.items()
         }
         suffix = SUFFIX if runner.suffix is None and runner.yes_no else runner.suffix
-        self.run = Run(
-            folder, {**model, "suffix": suffix, "max_new_tokens": runner.new_tokens}, suites, seeds
-        )
+        asking = {"suffix": suffix, "max_new_tokens": runner.new_tokens, **runner.protocol.record()}
+        self.run = Run(folder, {**model, **asking}, suites, seeds)
         self._asked: set[str] = set()
         methods = {}
         for name, arm in self.arms.items():

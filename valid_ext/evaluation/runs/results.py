@@ -5,6 +5,7 @@ from typing import Any
 
 from valid_ext.evaluation.benchmarks.suite import Answer, Suite
 from valid_ext.evaluation.comparing.comparison import Comparison, baseline_among
+from valid_ext.evaluation.comparing.published import add_published
 from valid_ext.evaluation.comparing.selection import select_bias
 from valid_ext.evaluation.runs.folder import MARGINS, Run
 
@@ -49,7 +50,10 @@ def _table(run: Run, suite: Suite, methods: Mapping[str, Any], named: Collection
         if method["yes_bias"]:
             answers[name] = [_biased(run, name, suite, answers[name][0])]
     answers, more = handed_in(suite, answers, methods)
-    return Comparison.of_run(suite, answers, baseline_among(answers), [*notes, *more])
+    table = Comparison.of_run(suite, answers, baseline_among(answers), [*notes, *more])
+    for row in table.rows:
+        add_published(row, row["method"], suite, run.identity["settings"])
+    return table
 
 
 def handed_in(

@@ -13,6 +13,7 @@ from torch import Tensor
 from valid_ext import reasoning
 from valid_ext.evaluation.benchmarks.margins import method_margins
 from valid_ext.evaluation.benchmarks.suite import Question, Replies
+from valid_ext.evaluation.runs.protocol import Protocol
 from valid_ext.hf.pipeline import Pipeline
 from valid_ext.hf.streams import Streams
 from valid_ext.hf.yes_no import YesOrNo
@@ -21,9 +22,6 @@ from valid_ext.photos import Size
 from valid_ext.seeds import seed_from
 
 SUFFIX = "Answer yes or no."
-PAPER_SUFFIX = "Please answer this question with one word."
-PAPER_SAMPLING = {"do_sample": True, "temperature": 1.0, "top_k": 50}
-
 
 _REASONING_TOKENS = 2048
 _LEAST_EDGE = 1024  # No photo is reduced to a shorter side than this,
@@ -37,6 +35,7 @@ class BenchmarkRunner:
     suffix: str | None = None  # by default, yes/no questions that do not ask for a yes or no get SUFFIX
     max_new_tokens: int | None = None
     batch_size: int = 32
+    protocol: Protocol = field(default_factory=Protocol)
     _reduced: dict[Size, Size | None] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     @cached_property
@@ -45,9 +44,8 @@ class BenchmarkRunner:
 
     @property
     def new_tokens(self) -> int:
-        return (
-            self.max_new_tokens or (8 if self.yes_no else 256) + _REASONING_TOKENS * self.first_token.reasons
-        )
+        usual = (self.protocol.max_new_tokens or 8) if self.yes_no else 256
+        return self.max_new_tokens or usual + _REASONING_TOKENS * self.first_token.reasons
 
     def batches(self, questions: Sequence[Question]) -> list[list[Question]]:
         """In order, splitting no photo's run of questions that fits in one."""
@@ -62,13 +60,14 @@ class BenchmarkRunner:
         return batches
 
     def text(self, question: Question) -> str:
-        usual = SUFFIX if self.yes_no and "yes or no" not in question.text.lower() else ""
-        return f"{question.text.strip()} {usual if self.suffix is None else self.suffix}".strip()
+        text = self.protocol.question(question.text.strip())
+        usual = SUFFIX if self.yes_no and "yes or no" not in text.lower() else ""
+        return f"{text} {usual if self.suffix is None else self.suffix}".strip()
 
     def trial(self, size: Size, text: str | None = None) -> dict[str, torch.Size]:
         """The shapes of the model's inputs for a blank photo. `InputError` if it cannot take them."""
         text = text or self.text(Question(0, "", "What is this?", False))
-        inputs = self.pipeline.inputs([Image.new("RGB", size)], [text])
+        inputs = self.pipeline.inputs([self.protocol.photo(Image.new("RGB", size))], [text])
         return {name: value.shape for name, value in inputs.items() if isinstance(value, Tensor)}
 
     def reduced(self, size: Size) -> Size | None:
@@ -76,6 +75,8 @@ class BenchmarkRunner:
 
         A square on its shorter side still has all the pixels read, however the processor crops or tiles.
         """
+        if self.protocol.squash:
+            return None
         if min(size) >= _LEAST_REDUCTION * _LEAST_EDGE and size not in self._reduced:
             shapes = self.trial(size)
             factor = min(size) / max(_LEAST_EDGE, math.sqrt(shapes["pixel_values"].numel() / 3))
@@ -90,7 +91,8 @@ class BenchmarkRunner:
 
     def streams(self, method: Method, questions: Sequence[Question]) -> Streams:
         photos = {
-            image: q.open(self.reduced(q.size())) for image, q in {q.image: q for q in questions}.items()
+            image: self.protocol.photo(q.open(self.reduced(q.size())))
+            for image, q in {q.image: q for q in questions}.items()
         }
         texts = [self.text(question) for question in questions]
         return self.pipeline.streams(method, [photos[q.image] for q in questions], texts, self.new_tokens)
@@ -100,7 +102,7 @@ class BenchmarkRunner:
     ) -> Replies:
         keys = (f"{seed}\0{q.key}\0{q.image}\0{q.text}".encode(errors="replace") for q in questions)
         seeds = [seed_from(key) for key in keys]
-        settings = {"max_new_tokens": self.new_tokens, "seeds": seeds, **(PAPER_SAMPLING if sample else {})}
+        settings = {"max_new_tokens": self.new_tokens, "seeds": seeds, **self.protocol.settings(sample)}
         streams, margins = self.streams(method.seeded(seed), questions), None
         if self.yes_no and not self.first_token.reasons:  # decoding does not repeat this step
             logits, layer_logits = streams.step()
