@@ -114,6 +114,12 @@ class Pipeline:
         # Its forward fails on a photo that is a single token.
         if config.model_type == "mistral3" and (batch["input_ids"] == config.image_token_id).sum(1).min() < 2:
             raise InputError("the photo is too small for this model, which needs two patches of it or more")
+        # LFM2-VL's processor may drop the patches of a thin photo that it has no room for.
+        if (
+            "spatial_shapes" in batch
+            and (batch["spatial_shapes"].prod(1) > batch["pixel_attention_mask"].sum(1)).any()
+        ):
+            raise InputError("the photo is too thin for this model")
         readers = {
             "input_ids": config.get_text_config(),
             "qformer_input_ids": getattr(config, "qformer_config", None),

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
+from transformers.masking_utils import create_chunked_causal_mask
 
 from valid_ext.hf import caches, compat
 from valid_ext.hf.attention import with_grouped_attention
@@ -33,6 +34,12 @@ class LanguageModelRunner:
     @functools.cached_property
     def window(self) -> float:
         return caches.shortest_window(self.config)
+
+    @functools.cached_property
+    def _chunks_fail(self) -> bool:
+        chunked = getattr(self.config.get_text_config(), "attention_chunk_size", None)
+        takes = inspect.signature(create_chunked_causal_mask).parameters.keys()
+        return bool(chunked) and not takes & {"block_sequence_ids", "kwargs"}
 
     def use_static_cache(self, length: int, generation_config: Any = None) -> None:
         """And compile the one-token forward wherever `generate` would."""
@@ -62,9 +69,14 @@ class LanguageModelRunner:
                 lambda _, a, named: (a, named | extra), with_kwargs=True
             )
         inputs |= {self.cache_name: cache, **self._last_only}
+        # For a static cache, transformers 5.17 prepares masks that overlook `mm_token_type_ids`, and fails on
+        # chunked attention. Given the plain mask, the forward makes the right ones.
+        plain = self.static_length and ("mm_token_type_ids" in inputs or self._chunks_fail)
+        held = {"attention_mask": inputs.pop("attention_mask")} if plain else {}
         prepared = self.module.prepare_inputs_for_generation(
             ids, is_first_iteration=first, use_cache=True, **inputs
         )
+        prepared |= held
         if prepared.get("token_type_ids") is not None:  # they were cut to the new columns
             prepared["token_type_ids"] = inputs["token_type_ids"].to(prepared["token_type_ids"])
         logits = forward(**prepared, return_dict=True).logits[:, -1 - len(self.exits) :]
