@@ -134,3 +134,14 @@ def test_ungated_m3id_is_the_rule_of_rituals_repository(step):
     result = parse_method("m3id_ungated").contrast(logits, text[:, None], step)
     torch.testing.assert_close(result.exp(), expected, rtol=0, atol=1e-4)
     assert logits.softmax(-1).amax() > 0.3
+
+
+def test_every_command_takes_an_original_qwen_vl(valid, data, tmp_path):
+    original_qwen.save(model := tmp_path / "qwen")
+    assert "layer 1 gives others" in valid("check", model, "--dtype=float32")
+    common = ["--model", model, "--dtype=float32"]
+    assert valid("generate", data.photo, "Why?", "--max-new-tokens=2", "--compare", *common)
+    valid("caption", data.images, "--limit=1", "--max-new-tokens=2", "--out", tmp_path / "run", *common)
+    settings = json.loads((tmp_path / "run/run.json").read_text())["settings"]
+    assert set(original_qwen.SHARDS) < settings["checkpoint"]["files"].keys()
+    assert "cannot read a photo in 64 tokens" in valid("check", model, "--max-image-tokens=64", fails=True)

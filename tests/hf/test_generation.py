@@ -257,7 +257,7 @@ def test_a_trace(method):
         ]
 
 
-@pytest.mark.parametrize("family", ["llava", "qwen3_vl", "gemma3", "instructblip"])
+@pytest.mark.parametrize("family", ["llava", "qwen3_vl", "gemma3", "instructblip", "qwen_vl", "qwen3_5"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_half_precision(family, dtype):
     inputs, method = (
@@ -273,7 +273,7 @@ def test_half_precision(family, dtype):
     assert not scores(generate(model, method, **inputs, **FULL)).isnan().any()
 
 
-@pytest.mark.parametrize("family", ["llava", "qwen3_vl", "idefics3", "instructblip"])
+@pytest.mark.parametrize("family", ["llava", "qwen3_vl", "idefics3", "instructblip", "qwen3_5"])
 def test_offloaded_weights(family, tmp_path):
     model, inputs, method = tiny.build(family), tiny.inputs(family), VaLiD([1, 2], align=True)
     expected = generate(model, method, **inputs, **FULL)

@@ -162,6 +162,12 @@ def test_check_passes(family):
     assert all(finding.holds for finding in check(tiny.model(family), **tiny.inputs(family)))
 
 
+def test_a_feature_layer_that_the_model_ignores_is_ignored():
+    model = tiny.build("lfm2_vl")
+    model.config.vision_feature_layer = -2
+    assert all(finding.holds for finding in check(model, **tiny.inputs("lfm2_vl")))
+
+
 def test_an_unlisted_family():
     model, inputs = tiny.model("vipllava"), tiny.inputs("vipllava")
     with pytest.raises(InputError, match=r"vipllava is not a listed.*model\.vision_tower\S*\.layers"):

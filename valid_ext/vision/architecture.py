@@ -1,5 +1,6 @@
 """Where a model keeps its vision blocks and language model, and what is known of each family."""
 
+import inspect
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -109,6 +110,8 @@ def find_architecture(
             )
         if (blocks := next(iter(stages or filter(_BLOCKS.search, lists)), None)) is None:
             raise InputError(f"this {config.model_type} has no vision encoder")
+        if "vision_feature_layer" not in inspect.signature(type(model).forward).parameters:
+            read = -1  # a config may keep the setting from before its family dropped it
         read = getattr(config, "vision_feature_layer", -1) if read is None else read
         layers = sorted(n % (len(modules[blocks]) + 1) for n in ([read] if isinstance(read, int) else read))
         deepstack = getattr(config.vision_config, "deepstack_visual_indexes", ())
