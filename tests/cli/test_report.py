@@ -9,6 +9,7 @@ from tests.cli.folders import rows, snapshot
 from tests.helpers import ROOT
 from tests.models import processors
 from valid_ext import VCD, evaluation
+from valid_ext.errors import InputError
 
 
 def reported(valid, *arguments):
@@ -106,6 +107,17 @@ def test_python_and_the_command_share_a_run(valid, data, saved_model, tmp_path, 
     valid("eval", *data.pope, "--methods=vcd", "--alpha=2", "--out", run)
     assert len(batches) == 1
     assert found.comparisons[0].rows[0]["scores"] == rows(run)["vcd"]["scores"]
+
+
+def test_python_reads_a_methods_name_as_the_command_does(valid, data, saved_model, tmp_path, batches):
+    suites = evaluation.load("pope", str(data.questions), images=str(data.images))
+    model, run, methods = saved_model("llava"), tmp_path / "run", "m3id,valid_ext:VCD"
+    evaluation.evaluate(model, suites, run, methods, dtype="float32")
+    valid("eval", *data.pope, "--methods", methods, "--out", run)  # would refuse M3ID with another offset
+    assert len(batches) == 2
+    with pytest.raises(InputError, match="exit 99 is out of range"):
+        evaluation.evaluate(model, suites, run, "plain,dola(exits=[99])", dtype="float32")
+    assert len(batches) == 2
 
 
 def test_your_own_open_questions(valid, data, tmp_path):

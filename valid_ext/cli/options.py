@@ -174,7 +174,8 @@ class MethodChoice:
 
         An option applies to each method that has such a setting and does not spell it out.
         """
-        from valid_ext.methods import M3ID, load_settings
+        from valid_ext.methods import load_settings
+        from valid_ext.methods.m3id import yes_no_settings
         from valid_ext.methods.syntax import parse_methods
 
         options = {name: value for name, value in dataclasses.asdict(self).items() if value is not None}
@@ -184,8 +185,7 @@ class MethodChoice:
         def adjust(name: str, method: "Method", spelt: dict[str, Any]) -> "Method":
             if name == "plain":
                 return method
-            gated = isinstance(method, M3ID) and name != "m3id_ungated"
-            defaults: dict[str, Any] = {"offset": 10} if yes_no and gated else {}
+            defaults = yes_no_settings(name) if yes_no else {}
             if name == "valid" and tuned:
                 method = tuned
                 unused.discard("settings")

@@ -102,9 +102,13 @@ def evaluate(
     from valid_ext.evaluation.runs.experiment import Experiment, arms_for
     from valid_ext.evaluation.runs.runner import BenchmarkRunner
     from valid_ext.hf.pipeline import Pipeline
+    from valid_ext.methods.m3id import yes_no_settings
     from valid_ext.methods.syntax import parse_methods
 
-    built = parse_methods(methods) if isinstance(methods, str) else methods
+    def adjust(name: str, method: "Method", spelt: dict[str, Any]) -> "Method":
+        return replace(method, **yes_no_settings(name) | spelt) if suites and suites[0].yes_no else method
+
+    built = parse_methods(methods, allow_import=True, adjust=adjust) if isinstance(methods, str) else methods
     if not (suites and built and seeds and batch_size > 0):
         raise InputError("an evaluation needs a suite, a method, a seed and a batch size of at least 1")
     check_photos(suites)

@@ -28,9 +28,6 @@ def with_exits(model: Any, exits: Sequence[tuple[int, bool]]) -> Any:
     norm = next((children[name] for name in _NORMS if name in children), None)
     if blocks is None or norm is None:
         raise InputError(f"an early exit needs the layers and final norm of {type(decoder).__name__}")
-    for layer, _ in exits:
-        if not 0 <= layer < len(blocks):
-            raise InputError(f"exit {layer} is out of range: this model has exits 0 to {len(blocks) - 1}")
     paths = {layer: path_of(model, blocks[layer]) for layer, _ in exits}
     norm_path = path_of(model, norm)
     clone = copy_sharing_weights(model, [norm_path, *paths.values()])

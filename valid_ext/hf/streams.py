@@ -21,6 +21,7 @@ from valid_ext.hf.transcript import Transcript, common_start, real_tokens
 from valid_ext.hf.turns import images_of, next_turn
 from valid_ext.hf.wrappers import unwrap
 from valid_ext.methods import MaskOnly, Method, VaLiD, parse_method
+from valid_ext.methods.reference import check_exits
 from valid_ext.vision.architecture import Tower, find_architecture
 
 POLICIES = ("wake", "joint", "lazy")
@@ -81,6 +82,7 @@ class Streams:
         self.architecture = find_architecture(self.model, tower, inputs.get("vision_feature_layer"))
         self.method = as_method(method).resolve(self.architecture)
         self.references = self.method.references()
+        check_exits(self.references, self.architecture)
         # Stream i + 1 is `_distinct[i]`.
         self._distinct = [
             r for r in dict.fromkeys(self.references) if r.has_own_stream(self.architecture.tower, True)

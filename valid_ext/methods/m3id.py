@@ -50,3 +50,8 @@ class M3ID(Method):
         alpha = min(math.expm1(min(self.rate * (step + self.offset), 20)), self.max_alpha)
         unsure = logits.float().softmax(-1).amax(-1) < self.confidence
         return {"alpha": unsure.float() * alpha, "beta": self.beta, "space": "logit"}
+
+
+def yes_no_settings(name: str) -> dict[str, Any]:
+    """What the method of this name takes on a yes/no benchmark, where its paper departs from its defaults."""
+    return {"offset": 10} if name == "m3id" else {}

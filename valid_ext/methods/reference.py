@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from valid_ext.vision.architecture import Tower
+from valid_ext.vision.architecture import Architecture, Tower
 from valid_ext.vision.taps import VisionLayers
 
 
@@ -90,3 +90,8 @@ class Exit(Reference):
 
     def early_exit(self) -> tuple[int, bool]:
         return self.layer, self.norm
+
+
+def check_exits(references: Sequence[Reference], architecture: Architecture) -> None:
+    for layer, _ in filter(None, (reference.early_exit() for reference in references)):
+        architecture.check_exit(layer)

@@ -85,6 +85,12 @@ class Architecture:
             )
         return layer
 
+    def check_exit(self, layer: int) -> None:
+        if not 0 <= layer < self.language_depth:
+            raise InputError(
+                f"exit {layer} is out of range: this model has exits 0 to {self.language_depth - 1}"
+            )
+
     def paper_layers(self) -> tuple[int, ...]:
         """The paper's for its own models; otherwise seven, evenly from half the depth to the last."""
         even = {(self.vision_depth * (6 + i) + 6) // 12 for i in range(7)}

@@ -21,6 +21,7 @@ from valid_ext.evaluation.runs.processes import place
 from valid_ext.evaluation.runs.progress import progress
 from valid_ext.evaluation.runs.runner import SUFFIX, BenchmarkRunner
 from valid_ext.methods import MaskOnly, Method
+from valid_ext.methods.reference import check_exits
 from valid_ext.methods.storage import describe
 
 _PLAIN = MaskOnly(0.0)
@@ -81,6 +82,7 @@ class Experiment:
         self._asked: set[str] = set()
         methods = {}
         for name, arm in self.arms.items():
+            check_exits(arm.method.references(), runner.pipeline.architecture)
             if arm.yes_bias:
                 runner.first_token.require("the yes-bias of --controls")
             for each in (MARGINS, name) if arm.yes_bias else (name,):
