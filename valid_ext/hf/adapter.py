@@ -16,6 +16,7 @@ from valid_ext.hf import beams, compat
 from valid_ext.hf.sampling import SeededSampler, uniforms
 from valid_ext.hf.streams import Streams
 from valid_ext.hf.trace import Step, describe_step
+from valid_ext.methods.method import with_same_change
 from valid_ext.op.rule import MAX_ALPHA
 
 
@@ -252,11 +253,6 @@ class Adapter:
             rows = broken & ~(self.stopped if self.pads else self.stopped.all())
         self.failed = rows.any() | self.failed
         self.recent.append((rows, logits, layer_logits))
-
-
-def with_same_change(layer_logits: Tensor, before: Tensor, after: Tensor) -> Tensor:
-    """References get the base's masks and penalties, or the contrast would amplify them."""
-    return layer_logits + (after - before).nan_to_num(0, 0, -torch.inf)[:, None]
 
 
 def unless_settled(tokens: Tensor, before: Tensor, after: Tensor) -> Tensor:

@@ -14,20 +14,17 @@ from valid_ext.hf.inputs import Sources, with_instruction
 from valid_ext.hf.prompts import TOKEN_TYPES, Prompt, pad_left
 from valid_ext.methods import Reference
 from valid_ext.vision.alignment import align
-from valid_ext.vision.architecture import Architecture, decoder_path, earlier_stages, language_model_of
+from valid_ext.vision.architecture import (
+    Architecture,
+    decoder_path,
+    earlier_stages,
+    image_marks,
+    language_model_of,
+)
 from valid_ext.vision.pixels import change_images
 from valid_ext.vision.repeats import Repeats
 from valid_ext.vision.taps import Recording
 
-_IMAGE_MARKS = (
-    "image_token_id",
-    "vision_start_token_id",
-    "vision_end_token_id",
-    "boi_token_id",
-    "eoi_token_id",
-    "image_start_token_id",
-    "image_end_token_id",
-)
 _UNDERSTOOD = {"inputs_embeds", "attention_mask", "position_ids", "visual_pos_masks", "per_layer_inputs"}
 
 
@@ -125,15 +122,7 @@ class PromptBuilder:
         return pixels
 
     def _without_images(self, prompt: Prompt, ids: Tensor) -> Prompt:
-        """Less the images' tokens, and the tokens around them that the model's config names."""
-        marks = [
-            mark for name in _IMAGE_MARKS if (mark := getattr(self._model.config, name, None)) is not None
-        ]
-        if not marks:
-            raise InputError(
-                "a reference without the image needs a model whose config has an `image_token_id`"
-            )
-        keep = prompt["attention_mask"] * ~torch.isin(ids, ids.new_tensor(marks))
+        keep = prompt["attention_mask"] * ~torch.isin(ids, ids.new_tensor(image_marks(self._model.config)))
         prompt = pad_left({**prompt, "attention_mask": keep}, keep)
         return prompt | self._positions_for({"input_ids": ids, "attention_mask": prompt["attention_mask"]})
 

@@ -11,11 +11,12 @@ from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from valid_ext.errors import InputError
 from valid_ext.hf import compat
-from valid_ext.hf.adapter import Adapter, unless_settled, with_same_change
+from valid_ext.hf.adapter import Adapter, unless_settled
 from valid_ext.hf.questioning import AfterImages, Questioner, pipeline_to_ask
 from valid_ext.hf.streams import Streams
 from valid_ext.methods import Verify
 from valid_ext.methods.drafts import Draft, Rival
+from valid_ext.methods.method import with_same_change
 from valid_ext.methods.verify import NEEDS_PHOTO_FIRST
 from valid_ext.things import Thing
 

@@ -1,9 +1,9 @@
 """M3ID: contrast with the text alone."""
 
-import math
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from valid_ext.errors import InputError
@@ -46,8 +46,10 @@ class M3ID(Method):
     def references(self) -> tuple[Reference, ...]:
         return (TextOnly(),)
 
-    def op_arguments(self, logits: Tensor, step: int) -> dict[str, Any]:
-        alpha = min(math.expm1(min(self.rate * (step + self.offset), 20)), self.max_alpha)
+    def op_arguments(self, logits: Tensor, step: int | Tensor) -> dict[str, Any]:
+        """`step` may have a value for each row, as when they are separate requests."""
+        steps = step.double() if isinstance(step, Tensor) else torch.tensor(step, device="cpu").double()
+        alpha = (self.rate * (steps + self.offset)).expm1().clamp_max(self.max_alpha).float()
         unsure = logits.float().softmax(-1).amax(-1) < self.confidence
         return {"alpha": unsure.float() * alpha, "beta": self.beta, "space": "logit"}
 

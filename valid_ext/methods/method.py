@@ -52,6 +52,11 @@ def call_op(op: Any, logits: Tensor, *tensors: Tensor | None, **arguments: Any) 
     return op.per_row(logits, *tensors, **arguments)
 
 
+def with_same_change(layer_logits: Tensor, before: Tensor, after: Tensor) -> Tensor:
+    """References get the base's masks and penalties, or the contrast would amplify them."""
+    return layer_logits + (after - before).nan_to_num(0, 0, -torch.inf)[:, None]
+
+
 @dataclass(frozen=True)
 class Method:
     """Subclass it as a frozen dataclass, and name the references in `references`.

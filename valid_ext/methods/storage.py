@@ -28,9 +28,9 @@ def describe(method: Method) -> dict[str, Any]:
         raise InputError(f"the settings of {name} cannot be stored: {error}") from None
 
 
-def _build(description: dict[str, Any]) -> Method:
+def from_description(description: dict[str, Any]) -> Method:
     values: dict[str, Any] = {
-        name: _build(v) if isinstance(v, dict) else v for name, v in description.items()
+        name: from_description(v) if isinstance(v, dict) else v for name, v in description.items()
     }
     method: Method = built_in()[values.pop("name")](**values)
     return method
@@ -44,7 +44,7 @@ def load_settings(path: str | Path) -> Method:
             raise ValueError(
                 f"it is {stored['format']} version {stored['version']}, and this release reads {FORMAT}"
             )
-        return _build(stored["method"])
+        return from_description(stored["method"])
     except (ValueError, TypeError, KeyError, AttributeError) as error:
         cause = f"{error} is missing or unknown" if isinstance(error, KeyError) else error
         raise InputError(f"{path} does not hold usable settings: {cause}") from None

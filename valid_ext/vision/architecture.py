@@ -60,6 +60,15 @@ FAMILIES = {
 }
 _UNLISTED = Family(causal=None)
 _BLOCKS = re.compile(r"\b(vision_tower|vision_model|visual)\.(.*\.)?(layers?|blocks)$")
+_IMAGE_MARKS = (
+    "image_token_id",
+    "vision_start_token_id",
+    "vision_end_token_id",
+    "boi_token_id",
+    "eoi_token_id",
+    "image_start_token_id",
+    "image_end_token_id",
+)
 
 
 @dataclass(frozen=True)
@@ -162,6 +171,14 @@ def earlier_stages(model: Any, tower: Tower) -> list[str]:
     parent, _, own = tower.blocks.rpartition(".")
     in_sequence = isinstance(model.get_submodule(parent), nn.Sequential)
     return [f"{parent}.{i}" for i in range(int(own))] if in_sequence and own.isdigit() else []
+
+
+def image_marks(config: Any) -> list[int]:
+    """The tokens that a prompt loses with its images: their own, and those around them that are named."""
+    marks = [mark for name in _IMAGE_MARKS if (mark := getattr(config, name, None)) is not None]
+    if not marks:
+        raise InputError("a reference without the image needs a model whose config has an `image_token_id`")
+    return marks
 
 
 def language_model_of(model: Any) -> Any:
