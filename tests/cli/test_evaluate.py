@@ -167,7 +167,7 @@ def test_tuned_settings_load_and_give_the_answers_that_tuning_saw(valid, data, t
 def test_tuning_on_captions_tries_aligned_layers_and_keeps_them_if_they_help(
     valid, coco, tmp_path, monkeypatch, helps
 ):
-    def answers(self, method, questions):
+    def answers(self, method, questions, start):
         aligned, plain = getattr(method, "align", False), method == MaskOnly(0.0)
         return Replies(["A dog." if (aligned if helps else plain) else "A dog and a cat."] * len(questions))
 

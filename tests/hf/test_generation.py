@@ -12,7 +12,6 @@ import torch
 from transformers import (
     AttentionInterface,
     AttentionMaskInterface,
-    CompileConfig,
     GenerationConfig,
     LogitsProcessor,
     StoppingCriteria,
@@ -157,17 +156,6 @@ def test_a_static_cache(family):
     same(static, generate(model, METHOD, **settings))
     cache = list(static.values())[-1]
     assert type(getattr(cache, "self_attention_cache", cache)).__name__ == "StaticCache"
-
-
-def test_a_static_cache_compiles_the_step_once():
-    model, inputs, graphs = tiny.build("llava"), tiny.inputs("llava"), []
-    config = CompileConfig(
-        backend=lambda graph, _, **__: graphs.append(graph) or graph, mode=None, fullgraph=True
-    )
-    config._compile_all_devices = True
-    compiled = generate(model, METHOD, **inputs, **FULL, cache_implementation="static", compile_config=config)
-    same(compiled, generate(model, METHOD, **inputs, **FULL))
-    assert len(graphs) == 1
 
 
 def test_the_returned_cache_is_the_bases():

@@ -48,7 +48,7 @@ def test_sample_gives_the_tokens_of_the_other_path(method, search):
         run(model, method, **settings),
         run(model, method, **settings, **SCORES),
     )
-    assert ops == {"valid::sample"} and "valid::sample" not in other_ops
+    assert ops == {"valid::sample"} and "valid::contrast" in other_ops
     close(tokens, expected)
 
 
@@ -59,7 +59,7 @@ def test_sample_gives_the_tokens_of_the_other_path(method, search):
 )
 def test_what_needs_the_whole_result_gets_it(settings):
     _, ops = run(tiny.model("llava"), **tiny.inputs("llava", rows_for("llava")), **settings, max_new_tokens=2)
-    assert "valid::contrast" in ops and "valid::sample" not in ops
+    assert "valid::contrast" in ops
 
 
 @pytest.mark.parametrize("search", [{}, SEEDED | {"seeds": [1]}], ids=["greedy", "seeds"])

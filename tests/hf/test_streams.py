@@ -126,7 +126,7 @@ def test_select_and_fork(family, policy):
 
 @pytest.mark.parametrize(
     ("policy", "expected"),
-    [("joint", [6, 6, 6, 6, 6]), ("wake", [2, 2, 2, 2, 4, 4, 4]), ("lazy", [2, 2, 2, 2, 2, 2, 2, 2])],
+    [("joint", [2, 4, 6, 6, 6, 6]), ("wake", [2, 2, 2, 2, 4, 4, 4]), ("lazy", [2, 2, 2, 2, 2, 2, 2, 2])],
 )
 def test_forwards_are_counted(policy, expected):
     """Two rows and two references, with row 1 contested at steps 1 and 4."""

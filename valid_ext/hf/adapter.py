@@ -1,5 +1,6 @@
 """Runs transformers' `generate` with the stream engine in place of the model."""
 
+import functools
 from collections import deque
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from valid_ext.hf import beams, compat
 from valid_ext.hf.sampling import SeededSampler, uniforms
 from valid_ext.hf.streams import Streams
 from valid_ext.hf.trace import Step, describe_step
+from valid_ext.hf.transfers import HostCopy
 from valid_ext.methods.method import with_same_change
 from valid_ext.op.rule import MAX_ALPHA
 
@@ -43,11 +45,14 @@ class Adapter:
         self.advanced = 0  # generated tokens that the streams hold
         self.pads = False  # whether `generate` pads a row that has stopped
         self.stopped: Tensor | None = None  # by row; never set in a beam search
+        self._stopped_on_host: HostCopy | None = None
+        self.paused: set[int] = set()  # stopped rows whose references no longer run
         self.lengths: Any = 0  # each row's count of tokens before its padding
         self.surplus = False  # whether `generate` is going to undo this step
         # A NaN result stops the search through the flag that `generate` reads anyway, and is looked into
         # afterwards, so that no step waits for the device. That flag may be read a step late.
         self.failed: Any = False
+        self._failed_on_host: deque[HostCopy] = deque()  # at each step whose tokens are yet to be streamed
         self.recent: deque[tuple[Tensor, Tensor, Tensor]] = deque(maxlen=2)
 
     def run(self, **arguments: Any) -> Any:
@@ -63,9 +68,8 @@ class Adapter:
         if self.beams:  # for `beam_indices`, which tell each sequence's length
             arguments["return_dict_in_generate"] = True
         if (streamer := arguments.get("streamer")) is not None:
-            self.streamer = arguments["streamer"] = SimpleNamespace(
-                put=lambda tokens: None if self.failed else streamer.put(tokens), end=streamer.end
-            )
+            put = functools.partial(self._put_unless_failed, streamer)
+            self.streamer = arguments["streamer"] = SimpleNamespace(put=put, end=streamer.end)
         self.tokenizer = arguments.get("tokenizer")
         if self._needs_only_tokens():
             arguments["custom_generate"] = self.decode
@@ -74,7 +78,8 @@ class Adapter:
             forward=self.forward,  # it takes no `position_ids`, so `generate` works out none
             processors=self.processors,
             criteria=self.criteria,
-            follow_beams=streams.select,
+            follow_beams=streams.follow_beams,
+            compiled=streams.runner.compiled,
             note_beam_scores=lambda scores: setattr(self, "beam_scores", scores),
         ).generate(**arguments)
         if self.failed:
@@ -91,11 +96,25 @@ class Adapter:
         self._finish(sequences[:, start:], output.beam_indices if self.beams else None)
         return output if config.return_dict_in_generate else sequences
 
+    def _put_unless_failed(self, streamer: Any, tokens: Tensor) -> None:
+        if not (self._failed_on_host and self._failed_on_host.popleft().read()):
+            streamer.put(tokens)
+
+    def _stopped_rows(self) -> set[int]:
+        flags = self._stopped_on_host.read() if self._stopped_on_host else ()
+        return {row for row, stopped in enumerate(flags) if stopped}
+
     def _needs_only_tokens(self) -> bool:
+        """Not with a compiled forward, for which `generate`'s own loop may never wait for the device."""
         config = self.config
         shown = config.return_dict_in_generate and (config.output_scores or config.output_logits)
         drawn = not config.do_sample or self.numbers is not None
-        return drawn and not (shown or self.beams) and self.trace is None and self.streams.method.is_one_call
+        return (
+            drawn
+            and not (shown or self.beams or self.streams.runner.compiled)
+            and self.trace is None
+            and self.streams.method.is_one_call
+        )
 
     def decode(
         self,
@@ -113,7 +132,7 @@ class Adapter:
             parts = {"logits_processor": logits_processor, "stopping_criteria": stopping_criteria}
             parts |= {"generation_config": generation_config, "streamer": self.streamer}
             return compat.stock_sampling(model, input_ids, **parts, **rest)
-        while self.stopped is None or not self.stopped.all():
+        while len(self._stopped_rows()) < len(input_ids):
             tokens = self._sample(input_ids, self._next_logits(input_ids).to(input_ids.device), temperature)
             if self.pads and self.stopped is not None:
                 tokens = torch.where(self.stopped, compat.pad_token(generation_config), tokens)
@@ -166,10 +185,10 @@ class Adapter:
         return_dict: bool = True,
     ) -> Any:
         """`generate` reads this signature to see what it may pass."""
-        # On MPS `generate` learns a step late that all rows have stopped. That step must not be taken where
-        # it would show, in a trace or a returned cache.
-        if self.stopped is not None and (self.trace is not None or self.config.return_dict_in_generate):
-            self.surplus = bool(self.stopped.all())
+        # On MPS, or with a compiled forward, `generate` learns a step late that all rows have stopped. That
+        # step must not be taken where it would show, in a trace or a returned cache.
+        if self.trace is not None or self.config.return_dict_in_generate:
+            self.surplus = len(self._stopped_rows()) == len(input_ids)
         return CausalLMOutput(logits=self._next_logits(input_ids)[:, None])
 
     def _next_logits(self, input_ids: Tensor) -> Tensor:
@@ -186,8 +205,9 @@ class Adapter:
 
     def _pause_stopped(self) -> None:
         needed = len(self.streams) == 1 or self.streams.policy == "joint" or self.trace is not None
-        if self.pads and self.stopped is not None and not needed:
-            self.streams.pause_references(self.stopped.nonzero().flatten().tolist())
+        if self.pads and not needed and (stopped := self._stopped_rows()) != self.paused:
+            self.paused = stopped
+            self.streams.pause_references(stopped)
 
     def criteria(self, **named: Any) -> Any:
         every = compat.stopping_criteria(self.streams.runner.module, **named | {"tokenizer": self.tokenizer})
@@ -201,6 +221,7 @@ class Adapter:
         if not self.beams:
             earlier = torch.zeros_like(done) if self.stopped is None else self.stopped
             self.stopped, self.lengths = earlier | done, self.lengths + ~earlier
+            self._stopped_on_host = HostCopy(self.stopped)
         return done
 
     def processors(self, generation_config: Any, logits_processor: Any = None, **named: Any) -> Any:
@@ -219,8 +240,8 @@ class Adapter:
         """The op's two inputs, and the references' logits as they came."""
         streams, method = self.streams, self.streams.method
         logits = self.before(input_ids, scores.to(torch.float32, copy=True)) if self.before else scores
-        contested = None
-        if self.trace is None and streams.can_skip_references:
+        contested: Any = [row for row in range(len(streams)) if row not in self.paused]
+        if self.trace is None and streams.sleeping - self.paused:
             contested = method.contested(logits, streams.steps)
             if self.pads and self.stopped is not None:
                 contested &= ~self.stopped
@@ -252,6 +273,8 @@ class Adapter:
         if self.stopped is not None:  # only tokens that are kept count
             rows = broken & ~(self.stopped if self.pads else self.stopped.all())
         self.failed = rows.any() | self.failed
+        if self.streamer is not None:
+            self._failed_on_host.append(HostCopy(self.failed))
         self.recent.append((rows, logits, layer_logits))
 
 

@@ -11,6 +11,7 @@ from transformers.modeling_outputs import BaseModelOutput
 from valid_ext.hf import caches
 from valid_ext.hf.prompts import TOKEN_TYPES, Prompt, placed_after, positions_after
 from valid_ext.hf.runner import LanguageModelRunner
+from valid_ext.hf.transfers import indices
 
 StreamId = tuple[int, int]  # the row, and which of its streams; 0 is the base
 _BY_STREAM = ("mask", "position", "encoded", "logits")
@@ -39,8 +40,18 @@ class StreamBatch:
             self.read_prompt(prompt)
 
     @property
-    def rows(self) -> list[int]:
-        return [row for row, _ in self.ids]
+    def rows(self) -> Tensor:
+        return indices(tuple(row for row, _ in self.ids), self.mask.device)
+
+    def diverging(self, ids: list[StreamId], sources: list[int], prompt: Prompt, count: int) -> Self:
+        """New streams that read `prompt`, but take its first columns from the present streams `sources`."""
+        new = copy.copy(self)
+        new.ids, new.read, new.position = ids, 0, None
+        new.cache = caches.first_columns(self.cache, indices(tuple(sources), self.mask.device), count)
+        new.mask = prompt["attention_mask"][:, :count]
+        new._padded = not new.mask.all()
+        new.read_prompt({name: value[:, count:] for name, value in prompt.items()})
+        return new
 
     def read_prompt(self, prompt: Prompt) -> None:
         """Read a prompt, or a later part of one, which has a row for each stream."""
@@ -63,7 +74,7 @@ class StreamBatch:
         """Read what is new in `tokens`, `[rows, count]`, in one forward."""
         if self.read == tokens.shape[1]:
             return
-        rows = self.rows
+        rows = self.rows.to(tokens.device)
         tokens, new = tokens[rows, self.read :], mask[rows, self.read :]
         self.read += tokens.shape[1]
         if self.encoded is not None:
@@ -98,9 +109,21 @@ class StreamBatch:
         self.ids = ids
 
     def _select(self, sources: list[int]) -> None:
+        caches.select_rows(self.cache, self._move(indices(tuple(sources), self.mask.device)))
+
+    def _move(self, sources: Tensor) -> Tensor:
         for name in vars(self).keys() & _BY_STREAM:
-            setattr(self, name, getattr(self, name)[sources])
-        caches.select_rows(self.cache, torch.tensor(sources))
+            tensor = getattr(self, name)
+            setattr(self, name, tensor.index_select(0, sources.to(tensor.device)))
+        return sources
+
+    def follow(self, rows: Tensor) -> None:
+        """Have each row's streams go on from those of the row named for it, which has the same prompt."""
+        count, device = len(rows), self.mask.device
+        order = tuple(sorted(range(len(self.ids)), key=lambda i: self.ids[i][::-1]))  # by stream, then row
+        firsts = {i: place - place % count for place, i in enumerate(order)}
+        places = indices(tuple(firsts[i] for i in range(len(order))), device) + rows.to(device)[self.rows]
+        caches.follow_rows(self.cache, self._move(indices(order, device)[places]), self.read)
 
     def branch(self, ids: list[StreamId], sources: list[int]) -> Self:
         """As `rearrange`, but in an independent copy."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, EncoderDecoderCache, StaticCache
+from transformers import DynamicCache, DynamicLayer, EncoderDecoderCache, StaticCache
 
 from valid_ext.errors import InputError
 from valid_ext.hf import compat
@@ -16,12 +16,54 @@ _HALVES = ("self_attention_cache", "cross_attention_cache")
 # By exact name, since a subclass may hold more, such as an index or compressed keys.
 _PLAIN = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
 _RECURRENT = "LinearAttentionLayer"
+_ROOM = 16  # spare columns: a cache is then copied at one step in 17
+
+
+class _RoomyLayer(DynamicLayer):
+    """Writes new columns into spare room, where transformers' layer copies all the others at each step."""
+
+    keys: Any
+    values: Any
+
+    def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        if not self.is_initialized:
+            self.lazy_initialization(key_states, value_states)
+        self.keys, self.values = _extended(self.keys, key_states), _extended(self.values, value_states)
+        return self.keys, self.values
+
+
+def _extended(old: Any, new: Tensor) -> Tensor:
+    """`old` and then `new`, `[rows, heads, columns, width]`. The room is what `old`'s strides step over."""
+    rows, heads, count, width = new.shape
+    held = old.shape[2] if old.ndim == 4 else 0
+    if held and old.stride(1) >= (held + count) * width:
+        whole = old.as_strided((rows, heads, held + count, width), old.stride())
+    else:
+        whole = new.new_empty(rows, heads, held + count + _ROOM, width).narrow(2, 0, held + count)
+        if held:
+            whole[:, :, :held] = old
+    whole.narrow(2, held, count).copy_(new)
+    return whole
+
+
+def _recast(cache: Any, old: type, new: type) -> Any:
+    for layer in getattr(cache, _HALVES[0], cache).layers:
+        if type(layer) is old:
+            layer.__class__ = new
+    return cache
+
+
+def as_stock(cache: Any) -> Any:
+    """`cache`, now made only of transformers' own classes."""
+    return _recast(cache, _RoomyLayer, DynamicLayer)
 
 
 def new_cache(config: Any, static_length: int | None) -> Any:
     text = config.get_text_config(decoder=True)
     cache = (
-        StaticCache(config=text, max_cache_len=static_length) if static_length else DynamicCache(config=text)
+        StaticCache(config=text, max_cache_len=static_length)
+        if static_length
+        else _recast(DynamicCache(config=text), DynamicLayer, _RoomyLayer)
     )
     return EncoderDecoderCache(cache, DynamicCache(config=text)) if config.is_encoder_decoder else cache
 
@@ -80,11 +122,29 @@ def _put(layer: Any, keys: Tensor, values: Tensor) -> None:
 
 
 def select_rows(cache: Any, rows: Tensor) -> None:
+    follow_rows(cache, rows, None)
+
+
+def follow_rows(cache: Any, rows: Tensor, recent: int | None) -> None:
+    """As `select_rows`, where a row and its source differ only in so many of the last columns."""
     for layer in _layers(cache):
-        layer.reorder_cache(rows)
-        _put(layer, layer.keys, layer.values)
+        if recent is not None and type(layer) is _RoomyLayer:
+            for whole in (layer.keys, layer.values):
+                last = whole[:, :, max(0, whole.shape[2] - recent) :]
+                last.copy_(last.index_select(0, rows.to(whole.device)))
+        else:
+            layer.reorder_cache(rows)
+            _put(layer, layer.keys, layer.values)
     for states, key in _states(cache):
         states[key] = states[key][rows.to(states[key].device)]
+
+
+def first_columns(cache: Any, rows: Tensor, count: int) -> Any:
+    """A copy of so much of these rows of a dynamic cache that has not filled a sliding window."""
+    part = share(cache)
+    part.crop(count - part.get_seq_length())
+    select_rows(part, rows)
+    return part
 
 
 def select_columns(cache: Any, columns: Tensor) -> None:

@@ -13,6 +13,13 @@ from transformers import GenerationMixin
 
 from valid_ext.vision.compat import copy_sharing_weights
 
+_ONEDNN_ACTIVATIONS: dict[str, tuple[str, list[float], str]] = {
+    "": ("none", [], ""),
+    "gelu": ("gelu", [], "none"),
+    "gelu_tanh": ("gelu", [], "tanh"),
+    "silu": ("swish", [], ""),
+}
+
 
 def drop_users_hooks(modules: Iterable[nn.Module]) -> None:
     """transformers' own stay, since they collect hidden states."""
@@ -43,8 +50,33 @@ def uncompiled(model: Any) -> Any:
     return getattr(model, "_orig_mod", model)
 
 
+def runs_its_own_way(module: nn.Module) -> bool:
+    """Whether it is compiled, or has a forward that is not its class's."""
+    return module._compiled_call_impl is not None or "forward" in vars(module)
+
+
+def is_watched(module: nn.Module) -> bool:
+    """Whether anything but its class's forward sees a call of it."""
+    return bool(module._forward_hooks or module._forward_pre_hooks) or runs_its_own_way(module)
+
+
+def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, then: str = "") -> Tensor:
+    """`then` names an activation that is to follow: "gelu", "gelu_tanh" or "silu"."""
+    return torch.ops.mkldnn._linear_pointwise.default(input, weight, bias, *_ONEDNN_ACTIVATIONS[then])
+
+
+def onednn_linear_then(how: str, other: Tensor, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """The product joined to `other` by "add" or "mul"."""
+    return torch.ops.mkldnn._linear_pointwise.binary(input, other, weight, bias, how)
+
+
+def below_autograd() -> Any:
+    """A context whose ops skip autograd's bookkeeping. Unlike inference mode's, its tensors are ordinary."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
 def has_native_bfloat16() -> bool:
-    return torch.cpu._is_avx512_bf16_supported()
+    return bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def attention_of(config: Any) -> str:
@@ -93,8 +125,12 @@ def proxy_model(
     criteria: Callable[..., Any],
     follow_beams: Callable[[Tensor], None],
     note_beam_scores: Callable[[Tensor], None],
+    compiled: bool,
 ) -> Any:
-    """A copy of `model` whose `generate` calls these in place of its own parts."""
+    """A copy of `model` whose `generate` calls these in place of its own parts.
+
+    `compiled` tells it that `forward` runs compiled code, for which it checks for the end a step late.
+    """
 
     def reorder(cache: Any, beams: Tensor) -> Any:
         follow_beams(beams)
@@ -113,6 +149,8 @@ def proxy_model(
         _get_stopping_criteria=criteria,
         _reorder_cache=reorder,
         _update_finished_beams=update_finished_beams,
+        _valid_auto_compile_criteria=lambda *_: compiled,
+        get_compiled_call=lambda _: forward,
         _forward_hooks={},
         _forward_pre_hooks={},
     )

@@ -172,7 +172,7 @@ class Pipeline:
         new_tokens: int,
         options: dict[str, Any],
     ) -> Streams | None:
-        """Read each photo and the prompts' common start once, and fork. None where that is not sound."""
+        """Read each photo and the prompts' common start once. None where that is not sound."""
         distinct = list({id(photo): photo for photo in photos}.values())
         prompts = [self.prompt(text, len(row)) for row, text in zip(_as_rows(photos), questions, strict=True)]
         tokens = self._literal.processor_for(prompts).tokenizer(prompts, add_special_tokens=False).input_ids
@@ -190,9 +190,8 @@ class Pipeline:
             n: inputs[n][:, :cut] for n in ("input_ids", "attention_mask", *TOKEN_TYPES) if n in inputs
         }
         rows = {id(photo): row for row, photo in enumerate(distinct)}
-        streams = self._start(method, distinct, texts, inputs, options).fork(
-            [rows[id(photo)] for photo in photos]
-        )
+        streams = self._start(method, distinct, texts, inputs, options)
+        streams.select([rows[id(photo)] for photo in photos])
         streams.append(pad_sequence(ends, True), pad_sequence([torch.ones_like(end) for end in ends], True))
         return streams
 

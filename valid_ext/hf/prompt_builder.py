@@ -1,15 +1,17 @@
 """Turns a model's inputs into each stream's prompt, by running its own forward up to the language model."""
 
+import copy
 import functools
 import inspect
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from valid_ext.errors import InputError
 from valid_ext.hf import compat
+from valid_ext.hf.cpu import sped_up
 from valid_ext.hf.inputs import Sources, with_instruction
 from valid_ext.hf.prompts import TOKEN_TYPES, Prompt, pad_left
 from valid_ext.methods import Reference
@@ -77,20 +79,31 @@ class PromptBuilder:
         sources: Sources,
         opening: bool = True,
     ) -> None:
-        self._model, self._tower, self._sources = model, architecture.tower, sources
+        self._tower, self._sources = architecture.tower, sources
+        self._model = sped_up(model, self._tower.blocks)
         self._decoder = decoder_path(model)
         self.inputs = inputs
         self._has_images = "pixel_values" in self.inputs
-        if self._has_images and any(each.overrides("change_photo") for each in references):
-            sources.require_photos()
-        texts = {each.instruction() for each in references if opening} - {""}
-        self._instructed = {text: with_instruction(self.inputs, text, sources.processor) for text in texts}
-        self.width = max(each["input_ids"].shape[1] for each in (self.inputs, *self._instructed.values()))
+        self._take(references, opening)
         layers = {architecture.check(layer) for each in references for layer in each.vision_layers()}
         self._positions = self._positions_for(self.inputs)
         self.base, self._recording = self._record(
-            self.inputs, layers | ({self._tower.standard} if texts else set())
+            self.inputs, layers | ({self._tower.standard} if self._instructed else set())
         )
+
+    def _take(self, references: Sequence[Reference], opening: bool) -> None:
+        if self._has_images and any(each.overrides("change_photo") for each in references):
+            self._sources.require_photos()
+        self.references, processor = references, self._sources.processor
+        texts = {each.instruction() for each in references if opening} - {""}
+        self._instructed = {text: with_instruction(self.inputs, text, processor) for text in texts}
+        self.width = max(each["input_ids"].shape[1] for each in (self.inputs, *self._instructed.values()))
+
+    def for_references(self, references: Sequence[Reference]) -> Self:
+        """For others that open a conversation, and need nothing that was not kept."""
+        clone = copy.copy(self)
+        clone._take(references, True)
+        return clone
 
     def prompt(self, reference: Reference) -> Prompt:
         """Apply the reference's stages in order, running again only what they change."""

@@ -30,6 +30,14 @@ def without_last(prompt: Prompt, counts: Tensor) -> Prompt:
     }
 
 
+def shared_start(first: Prompt, second: Prompt) -> int:
+    """How many columns begin every row of both alike. That leaves the last, and any marked as an image's."""
+    differs = [first[name] != second[name] for name in first]
+    differs += [first[name] != 0 for name in TOKEN_TYPES if name in first]
+    columns = torch.stack([each.transpose(0, 1).flatten(1).any(1).to(differs[0].device) for each in differs])
+    return int((columns.any(0)[:-1].cumsum(0) == 0).sum())
+
+
 def gather(rows: Sequence[tuple[Prompt, int]]) -> Prompt:
     return {name: torch.stack([prompt[name][row] for prompt, row in rows]) for name in rows[0][0]}
 

@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 from transformers.masking_utils import create_chunked_causal_mask
 
 from valid_ext.hf import caches, compat
-from valid_ext.hf.attention import with_grouped_attention
+from valid_ext.hf.cpu import sped_up
 from valid_ext.hf.exits import with_exits
 from valid_ext.vision.architecture import decoder_path, language_model_of
 
@@ -21,7 +21,9 @@ class LanguageModelRunner:
 
     def __init__(self, model: Any, exits: Sequence[tuple[int, bool]] = ()) -> None:
         self.module, self.exits = language_model_of(model), exits
-        self._forward = with_exits(self.module, exits) if exits else self.module
+        self._forward = self.one_token_forward = sped_up(
+            with_exits(self.module, exits) if exits else self.module
+        )
         self.config = self.module.config
         caches.require_movable(self.module)
         self._parameters = parameters = inspect.signature(self.module.forward).parameters
@@ -29,7 +31,7 @@ class LanguageModelRunner:
         self.cache_name = "cache" if "cache" in parameters else "past_key_values"
         self._last_only = {"logits_to_keep": 1 + len(exits)} if "logits_to_keep" in parameters else {}
         self.static_length: int | None = None
-        self.one_token_forward = with_grouped_attention(self._forward)
+        self.compiled = False
 
     @functools.cached_property
     def window(self) -> float:
@@ -42,10 +44,12 @@ class LanguageModelRunner:
         return bool(chunked) and not takes & {"block_sequence_ids", "kwargs"}
 
     def use_static_cache(self, length: int, generation_config: Any = None) -> None:
-        """And compile the one-token forward wherever `generate` would."""
-        self.static_length, config = length, generation_config or GenerationConfig()
-        arguments = {self.cache_name: caches.new_cache(self.config, length)}
-        if not self.exits and compat.would_compile(self.module, arguments, config):
+        """Of that length, or the settings' `max_cache_len`. It compiles a step wherever `generate` would."""
+        config = generation_config or GenerationConfig()
+        self.static_length = max(length, getattr(config, "max_cache_len", None) or 0)
+        arguments = {self.cache_name: caches.new_cache(self.config, self.static_length)}
+        self.compiled = not self.exits and compat.would_compile(self.module, arguments, config)
+        if self.compiled:
             self.one_token_forward = self.module.get_compiled_call(config.compile_config)
 
     def __call__(self, ids: Tensor, cache: Any, deepstack: Tensor | None = None, **inputs: Any) -> Tensor:

@@ -13,7 +13,15 @@ def uniforms(seeds: Sequence[int], device: torch.device) -> Iterator[Tensor]:
     generators = [torch.Generator().manual_seed(seed) for seed in seeds]
     while True:
         draws = [torch.rand(_BLOCK, generator=g, dtype=torch.float64, device="cpu") for g in generators]
-        yield from torch.stack(draws, 1).float().clamp_max(1 - 2**-24).to(device)
+        block = torch.stack(draws, 1).float().clamp_max(1 - 2**-24)
+        yield from (
+            block.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else block.to(device)
+        )
+
+
+def draw(scores: Tensor, uniform: Tensor | None) -> Tensor:
+    """Each row's token, the likeliest if there are no random numbers, or -1 where there is none."""
+    return torch.ops.valid.sample(scores, scores[:, None], uniform, alpha=0.0, beta=0.0)[0]
 
 
 class SeededSampler:
@@ -26,6 +34,5 @@ class SeededSampler:
     def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:
         if self.keep_scores:
             self.scores.append(scores)
-        totals = scores.softmax(-1).cpu().double().cumsum(-1)
-        tokens = torch.searchsorted(totals, next(self.numbers).cpu()[:, None] * totals[:, -1:], right=True)
-        return torch.full_like(scores, -torch.inf).scatter_(1, tokens.to(scores.device), 0.0)
+        tokens = draw(scores, next(self.numbers)).clamp_min(0)
+        return torch.full_like(scores, -torch.inf).scatter_(1, tokens[:, None], 0.0)

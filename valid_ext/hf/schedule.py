@@ -10,21 +10,30 @@ from torch import Tensor
 
 from valid_ext.hf import caches
 from valid_ext.hf.batch import StreamBatch, StreamId
-from valid_ext.hf.prompts import gather, widen
+from valid_ext.hf.prompts import gather, shared_start, widen
 from valid_ext.hf.runner import LanguageModelRunner
 from valid_ext.hf.stream_prompts import StreamPrompts, TurnPrompts
 from valid_ext.hf.transcript import Transcript
 
 # References prefill in groups of this many tokens, or of the batch if that is more, to bound the activations.
 _PREFILL_TOKENS = 1024
+# A prompt read in two parts needs an attention mask, which costs more than a smaller share of it saves.
+_LEAST_SHARED = 1 / 20
 
 
 class Schedule:
     """The first batch starts with every row's base, in order, and reads each token. Any others hold
     references, and fall behind until they are woken. A stream in no batch has not started."""
 
-    def __init__(self, runner: LanguageModelRunner, prompts: StreamPrompts, transcript: Transcript) -> None:
-        self.runner, self.prompts, self.transcript = runner, prompts, transcript
+    def __init__(
+        self,
+        runner: LanguageModelRunner,
+        prompts: StreamPrompts,
+        transcript: Transcript,
+        causal: bool = False,
+    ) -> None:
+        """`causal` says that a prompt's text is blind to what follows it."""
+        self.runner, self.prompts, self.transcript, self._causal = runner, prompts, transcript, causal
         self.drop_caches()
 
     def drop_caches(self) -> None:
@@ -50,7 +59,9 @@ class Schedule:
             self.use_cache(None)
             return self.run_base(beside)
         if not self.batches:
-            self.batches = [self.start([(row, stream) for stream in (0, *beside) for row in self.rows])]
+            together = (0,) if self._can_share_text else (0, *beside)
+            self.batches = [self.start([(row, stream) for stream in together for row in self.rows])]
+            self.wake([(row, stream) for stream in beside for row in self.rows], apart=False)
         self._catch_up(self.batches[0])
         return self.batches[0].logits
 
@@ -95,19 +106,24 @@ class Schedule:
         size = max(len(text.prompt_ids), _PREFILL_TOKENS // self.prompts.width)
         if self.runner.static_length:  # its memory is to stay where it is
             size = len(distinct)
-        batch, *more = (
-            StreamBatch(
-                self.runner,
-                group,
-                self.prompts.with_text(group, text, folded) if folded else self.prompts.of(group),
-                folded,
-            )
-            for group in (distinct[i : i + size] for i in range(0, len(distinct), size))
-        )
+        batch, *more = (self._prefill(distinct[i : i + size]) for i in range(0, len(distinct), size))
         batch.absorb(more)
         batch.rearrange(ids, [place[key] for key in keys])
         self._catch_up(batch)
         return batch
+
+    def _prefill(self, keys: list[StreamId]) -> StreamBatch:
+        """Text before the first image is the same in a reference as in its base, which has read it."""
+        if self._folded:
+            prompt = self.prompts.with_text(keys, self.transcript, self._folded)
+            return StreamBatch(self.runner, keys, prompt, self._folded)
+        prompt = self.prompts.of(keys)
+        if self.batches and self._can_share_text:
+            count = shared_start(prompt, self.prompts.of([(origin, 0) for origin, _ in keys]))
+            if count >= _LEAST_SHARED * self.prompts.width:
+                rows = [self.transcript.origins.index(origin) for origin, _ in keys]
+                return self.batches[0].diverging(keys, rows, prompt, count)
+        return StreamBatch(self.runner, keys, prompt)
 
     def _catch_up(self, batch: StreamBatch) -> None:
         batch.catch_up(self.transcript.tokens, self.transcript.mask, self.transcript.padded > 0)
@@ -132,11 +148,29 @@ class Schedule:
                 new.batches.append(batch)
         return new
 
+    def follow(self, rows: Tensor) -> None:
+        """Have each row go on from another with the same prompt and streams, all in the one batch."""
+        self.transcript.follow(rows)
+        self.batches[0].follow(rows)
+
+    def with_prompts(self, runner: LanguageModelRunner, prompts: StreamPrompts) -> Self:
+        """A copy with other references. It keeps what the base has read, if that would be the same."""
+        same = runner is self.runner and prompts.width == self.prompts.width
+        new = self.selected(list(self.rows), share=True)
+        new.runner, new.prompts = runner, prompts
+        if not same:
+            new.drop_caches()
+        return new
+
     @property
     def _can_move_columns(self) -> bool:
         """A full sliding window or a recurrent state has lost columns, and a T5 takes distances from them."""
         fixed = self.runner.static_length or self.runner.config.is_encoder_decoder
         return not fixed and not self._folded and self._width < self.runner.window
+
+    @property
+    def _can_share_text(self) -> bool:
+        return self._causal and self._can_move_columns and not self._gaps
 
     def keep(self, counts: Tensor) -> None:
         """Keep the first so many tokens of each row. A token must be added to each before the next run."""

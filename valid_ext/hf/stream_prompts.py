@@ -18,15 +18,15 @@ class TurnPrompts:
     The references' are made when first needed, and the recorded vision layers are then let go.
     """
 
-    def __init__(self, builder: PromptBuilder, references: Sequence[Reference]) -> None:
-        self._builder: PromptBuilder | None = builder
-        self._references, self.width = references, builder.width
+    def __init__(self, builder: PromptBuilder) -> None:
+        self.builder: PromptBuilder | None = builder
+        self.width = builder.width
         self._made = [widen(builder.base, self.width)]
 
     def __getitem__(self, stream: int) -> Prompt:
-        if stream and (builder := self._builder) is not None:
-            self._made = [self._made[0], *(widen(builder.prompt(r), self.width) for r in self._references)]
-            self._builder = None
+        if stream and (builder := self.builder) is not None:
+            self._made = [self._made[0], *(widen(builder.prompt(r), self.width) for r in builder.references)]
+            self.builder = None
         return self._made[stream]
 
 
@@ -45,6 +45,12 @@ class StreamPrompts:
         longer._earlier, longer._last = (self, copy.copy(transcript)), turn
         longer.width = self.width + len(transcript) + turn.width
         return longer
+
+    def for_references(self, references: Sequence[Reference]) -> "StreamPrompts":
+        """Of a first turn whose own references' prompts have not been made."""
+        assert self._earlier is None and isinstance(self._last, TurnPrompts) and self._last.builder
+        turn = TurnPrompts(self._last.builder.for_references(references))
+        return StreamPrompts(turn, self._model, self._text_type)
 
     def base_alone(self, origins: Sequence[int], counts: Tensor) -> Self:
         """With only the base's prompts of these numbers, each less so many of its last tokens."""

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, Self, TypeVar, cast
 
@@ -10,18 +11,19 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from valid_ext.errors import InputError
-from valid_ext.hf import faults
+from valid_ext.hf import caches, faults
 from valid_ext.hf.inputs import Sources, tidy_inputs
+from valid_ext.hf.plan import StreamPlan
 from valid_ext.hf.prompt_builder import PromptBuilder
 from valid_ext.hf.prompts import pad_left, without_last
 from valid_ext.hf.runner import LanguageModelRunner
 from valid_ext.hf.schedule import Schedule
 from valid_ext.hf.stream_prompts import StreamPrompts, TurnPrompts
 from valid_ext.hf.transcript import Transcript, common_start, real_tokens
+from valid_ext.hf.transfers import indices
 from valid_ext.hf.turns import images_of, next_turn
 from valid_ext.hf.wrappers import unwrap
-from valid_ext.methods import MaskOnly, Method, VaLiD, parse_method
-from valid_ext.methods.reference import check_exits
+from valid_ext.methods import MaskOnly, Method, Reference, VaLiD, parse_method
 from valid_ext.vision.architecture import Tower, find_architecture
 
 POLICIES = ("wake", "joint", "lazy")
@@ -80,34 +82,28 @@ class Streams:
             raise InputError(f"policy must be one of {', '.join(POLICIES)}, not {policy!r}")
         self.model, self.policy = unwrap(model), policy
         self.architecture = find_architecture(self.model, tower, inputs.get("vision_feature_layer"))
-        self.method = as_method(method).resolve(self.architecture)
-        self.references = self.method.references()
-        check_exits(self.references, self.architecture)
-        # Stream i + 1 is `_distinct[i]`.
-        self._distinct = [
-            r for r in dict.fromkeys(self.references) if r.has_own_stream(self.architecture.tower, True)
-        ]
-        self._exits = list(dict.fromkeys(filter(None, (r.early_exit() for r in self.references))))
-        self.processor = processor
+        self.method, self.processor = as_method(method), processor
         self._begin(tidy_inputs(self.model, inputs), Sources(images, preprocess, processor))
 
+    def _use(self, method: Method, rows: int, has_images: bool) -> None:
+        self.method = method.resolve(self.architecture)
+        self._plan = StreamPlan(self.method, self.architecture, has_images)
+        if wrong := self.method.row_counts() - {rows}:
+            raise InputError(f"the method has settings for {min(wrong)} rows, and the inputs {rows}")
+
     def _begin(self, inputs: dict[str, Any], sources: Sources) -> None:
-        if wrong := self.method.row_counts() - {len(inputs["input_ids"])}:
-            raise InputError(
-                f"the method has settings for {min(wrong)} rows, and the inputs {len(inputs['input_ids'])}"
-            )
-        runner = LanguageModelRunner(self.model, self._exits)
-        builder = PromptBuilder(self.model, self.architecture, inputs, self._distinct, sources)
+        self._use(self.method, len(inputs["input_ids"]), "pixel_values" in inputs)
+        runner = LanguageModelRunner(self.model, self._plan.exits)
+        builder = PromptBuilder(self.model, self.architecture, inputs, self._plan.distinct, sources)
         # PaliGemma marks causal text with 1, and Gemma 3 its images.
         text_type = int(self.architecture.family.causal is False)
-        prompts = StreamPrompts(TurnPrompts(builder, self._distinct), runner.module, text_type)
+        prompts = StreamPrompts(TurnPrompts(builder), runner.module, text_type)
         config = runner.module.generation_config
         transcript = Transcript(
             inputs["input_ids"], inputs["attention_mask"], max(config.pad_token_id or 0, 0)
         )
-        self._schedule = Schedule(runner, prompts, transcript)
+        self._schedule = Schedule(runner, prompts, transcript, bool(self.architecture.family.causal))
         self._images: dict[str, Any] | None = images_of(inputs)  # all that the rows have seen, if known
-        self._assign_streams("pixel_values" in inputs)
         self._branched = False  # whether rows were copied at the prompt's end, and have not answered since
         self._interrupted = False  # whether `step` took a token and never returned
         self.steps = 0  # tokens of the present answer
@@ -117,16 +113,9 @@ class Streams:
             start = runner.config.decoder_start_token_id if start is None else start
             self._add(transcript.tokens.new_full((len(self),), start), None)
 
-    def _assign_streams(self, has_images: bool) -> None:
-        """Give each reference its stream and its place among that stream's logits."""
-        own = {
-            r: i
-            for i, r in enumerate(self._distinct, 1)
-            if r.has_own_stream(self.architecture.tower, has_images)
-        }
-        places: dict[Any, int] = {each: i for i, each in enumerate(self._exits, 1)}
-        self._streams = list(own.values())
-        self._slots = [(own.get(r, 0), places.get(r.early_exit(), 0)) for r in self.references]
+    @property
+    def references(self) -> tuple[Reference, ...]:
+        return self.method.references()
 
     @property
     def runner(self) -> LanguageModelRunner:
@@ -165,7 +154,7 @@ class Streams:
             self.advance(tokens)
         try:
             logits = self.logits()
-            contested = self.method.contested(logits, self.steps) if self.can_skip_references else None
+            contested = self.method.contested(logits, self.steps) if self.sleeping else None
             layer_logits = self.layer_logits(contested)
             self.require_finite(logits, layer_logits)
         except BaseException:
@@ -225,13 +214,13 @@ class Streams:
         self._transcript.tidy(tokens, mask)
         mask = torch.ones_like(tokens) if mask is None else mask
         inputs = tidy_inputs(self.model, more | {"input_ids": tokens, "attention_mask": mask})
-        builder = PromptBuilder(self.model, self.architecture, inputs, self._distinct, sources, opening=False)
+        builder = PromptBuilder(
+            self.model, self.architecture, inputs, self._plan.distinct, sources, opening=False
+        )
         text = {name: torch.cat([value, inputs[name].to(value)], 1) for name, value in self.text().items()}
         ids, mask = pad_left(text, text["attention_mask"]).values()
-        self._schedule.read_turn(
-            TurnPrompts(builder, self._distinct), Transcript(ids, mask, self._transcript.pad)
-        )
-        self._assign_streams(True)
+        self._schedule.read_turn(TurnPrompts(builder), Transcript(ids, mask, self._transcript.pad))
+        self._use(self.method, len(self), True)
         self._images = None
 
     @torch.no_grad()
@@ -284,54 +273,82 @@ class Streams:
     @torch.no_grad()
     def logits(self) -> Tensor:
         """The base's next-token logits, `[rows, V]`."""
-        logits = self._schedule.run_base(self._streams if self.policy == "joint" else ())
+        logits = self._schedule.run_base(self._plan.streams if self.policy == "joint" else ())
         self._interrupted = False
         return logits[: len(self), 0]
 
     @property
-    def can_skip_references(self) -> bool:
-        """Whether `layer_logits` can save work by being told which rows are contested."""
-        running = sum(len(batch.ids) for batch in self._schedule.batches[:1])
-        return self.policy != "joint" and running < len(self) * (len(self._streams) + 1)
+    def sleeping(self) -> set[int]:
+        """The rows with a reference that runs only if `layer_logits` is told that they are contested."""
+        if self.policy == "joint":
+            return set()
+        running = Counter(row for batch in self._schedule.batches[:1] for row, stream in batch.ids if stream)
+        return {row for row in range(len(self)) if running[row] < len(self._plan.streams)}
 
     @_recovering
     @torch.no_grad()
-    def layer_logits(self, contested: Tensor | None = None) -> Tensor:
-        """The references' next-token logits, `[rows, L, V]`: right for the rows marked, by default all."""
+    def layer_logits(self, contested: Tensor | list[int] | None = None) -> Tensor:
+        """The references' next-token logits, `[rows, L, V]`.
+
+        They are right for the rows that `contested` marks or lists, by default all.
+        """
         self.logits()
-        rows = self._rows(contested)
+        rows, slots = self._rows(contested), self._plan.slots
         self._schedule.wake(
-            [(row, stream) for stream in self._streams for row in rows], self.policy == "lazy"
+            [(row, stream) for stream in self._plan.streams for row in rows], self.policy == "lazy"
         )
         logits, place = self._schedule.current()
         each, size = logits.shape[1:]
-        index = [
-            place.get((row, stream), row) * each + i for row in range(len(self)) for stream, i in self._slots
-        ]
-        logits = logits.flatten(0, 1)
-        in_order = index == list(range(len(logits) - len(index), len(logits)))
-        return (logits[len(logits) - len(index) :] if in_order else logits[index]).view(
-            len(self), len(self._slots), size
+        index = tuple(
+            place.get((row, stream), row) * each + i for row in range(len(self)) for stream, i in slots
         )
+        logits = logits.flatten(0, 1)
+        first = len(logits) - len(index)
+        in_order = index == tuple(range(first, len(logits)))
+        chosen = logits[first:] if in_order else logits.index_select(0, indices(index, logits.device))
+        return chosen.view(len(self), len(slots), size)
 
     @torch.no_grad()
     def glance(self, contested: Tensor | None = None) -> Tensor:
         """As `layer_logits`, but a reference at a time and keeping no cache: for one step of many layers."""
         logits, rows = self.logits(), self._rows(contested)
-        result = self._schedule.batches[0].logits[: len(self), [i for _, i in self._slots]]
-        for slot, (stream, i) in enumerate(self._slots):
+        result = self._schedule.batches[0].logits[: len(self), [i for _, i in self._plan.slots]]
+        for slot, (stream, i) in enumerate(self._plan.slots):
             if stream and rows:
                 result[rows, slot] = self._schedule.start([(row, stream) for row in rows]).logits[:, i]
         self.require_finite(logits, result)
         return result
 
-    def _rows(self, contested: Tensor | None) -> list[int]:
-        return list(range(len(self))) if contested is None else contested.nonzero().flatten().tolist()
+    def _rows(self, contested: Tensor | list[int] | None) -> list[int]:
+        if isinstance(contested, Tensor):
+            return [row for row, marked in enumerate(contested.tolist()) if marked]
+        return list(range(len(self))) if contested is None else contested
 
     @_recovering
     def select(self, rows: Sequence[int] | Tensor) -> None:
         """Keep these rows, in this order and with any repeats: to drop finished rows, or follow beams."""
         self._select(rows, share=False)
+
+    @_recovering
+    def follow_beams(self, rows: Tensor) -> None:
+        """As `select`, where each row goes on from a beam of its own prompt."""
+        if len(self._schedule.batches) != 1 or self.sleeping:
+            self._select(rows, share=False)
+        else:  # no stream comes or goes, so the host need not know the rows
+            self._schedule.follow(rows)
+
+    def with_method(self, method: Method) -> Self:
+        """An independent copy for another method, of streams whose references have not yet run.
+
+        The vision pass is not repeated, so this one's method must read every layer that the other does.
+        """
+        clone = copy.copy(self)
+        clone._use(method, len(self), self._plan.has_images)
+        same = clone._plan.exits == self._plan.exits
+        runner = self.runner if same else LanguageModelRunner(self.model, clone._plan.exits)
+        prompts = self._schedule.prompts.for_references(clone._plan.distinct)
+        clone._schedule = self._schedule.with_prompts(runner, prompts)
+        return clone
 
     def fork(self, rows: Sequence[int] | Tensor | None = None) -> Self:
         """An independent copy of these rows, by default all. What they have read is not computed again."""
@@ -348,9 +365,9 @@ class Streams:
         kept = without_last({"input_ids": ids, "attention_mask": mask}, counts)
         prompts = self._schedule.prompts.base_alone(text.origins, counts)
         transcript = Transcript(kept["input_ids"], kept["attention_mask"], text.pad)
-        clone._schedule = Schedule(LanguageModelRunner(self.model, []), prompts, transcript)
-        clone.method, clone.references, clone._distinct, clone._exits = MaskOnly(0.0), (), [], []
-        clone._assign_streams(True)
+        runner = LanguageModelRunner(self.model) if self._plan.exits else self.runner
+        clone._schedule = Schedule(runner, prompts, transcript)
+        clone._use(MaskOnly(0.0), len(self), True)
         return clone
 
     @property
@@ -372,7 +389,7 @@ class Streams:
         self._schedule.pause(rows)
 
     def use_static_cache(self, new_tokens: int, generation_config: Any = None) -> None:
-        """Keep every shape fixed, for up to so many more tokens a row. The policy becomes "joint"."""
+        """Keep every shape fixed, for at least so many more tokens a row. The policy becomes "joint"."""
         self._schedule.use_cache(new_tokens, generation_config)
         self.policy = "joint"
 
@@ -380,4 +397,4 @@ class Streams:
     def base_cache(self) -> Any:
         """A copy of the base's KV cache."""
         self.logits()
-        return self._schedule.base_cache()
+        return caches.as_stock(self._schedule.base_cache())

@@ -74,6 +74,10 @@ class Transcript:
     def close_gaps(self) -> None:
         self.tokens, self.mask = pad_left({"tokens": self.tokens, "mask": self.mask}, self.mask).values()
 
+    def follow(self, rows: Tensor) -> None:
+        """As `select`, where each row keeps its prompt."""
+        self.tokens, self.mask = (t.index_select(0, rows.to(t.device)) for t in (self.tokens, self.mask))
+
     def select(self, rows: list[int]) -> None:
         self.origins = [self.origins[row] for row in rows]
         self.tokens, self.mask = self.tokens[rows], self.mask[rows]

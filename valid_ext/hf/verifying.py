@@ -13,6 +13,7 @@ from valid_ext.errors import InputError
 from valid_ext.hf import compat
 from valid_ext.hf.adapter import Adapter, unless_settled
 from valid_ext.hf.questioning import AfterImages, Questioner, pipeline_to_ask
+from valid_ext.hf.sampling import draw
 from valid_ext.hf.streams import Streams
 from valid_ext.methods import Verify
 from valid_ext.methods.drafts import Draft, Rival
@@ -135,7 +136,7 @@ class VerifyingAdapter(Adapter):
             for i, step in enumerate(steps)
         ]
         contested = None
-        if work.can_skip_references:
+        if work.sleeping:
             contested = torch.cat([method.contested(logits[i], step) for method, i, step in each])
         layer_logits = work.layer_logits(contested).to(logits.device)
         work.require_finite(own, layer_logits)
@@ -143,9 +144,7 @@ class VerifyingAdapter(Adapter):
             layer_logits = with_same_change(layer_logits, own, logits)
         results = (method.contrast(logits[i], layer_logits[i], step) for method, i, step in each)
         scores = torch.cat([self._after(text, result) for text, result in zip(texts, results, strict=True)])
-        tokens, _ = torch.ops.valid.sample(
-            scores, scores[:, None], self._uniform(rows, steps), alpha=0.0, beta=0.0
-        )
+        tokens = draw(scores, self._uniform(rows, steps))
         if self.before:
             tokens = unless_settled(tokens, own, logits)
         if (tokens < 0).any():

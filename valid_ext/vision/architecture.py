@@ -167,10 +167,15 @@ def _modules_in_use(module: Any, name: str = "", path: str = "") -> Iterator[tup
 
 
 def earlier_stages(model: Any, tower: Tower) -> list[str]:
-    """The names of the stages of a convolutional encoder that run before the tapped one."""
+    """The names of what only feeds the blocks: the patches' embedding, or earlier convolutional stages."""
     parent, _, own = tower.blocks.rpartition(".")
-    in_sequence = isinstance(model.get_submodule(parent), nn.Sequential)
-    return [f"{parent}.{i}" for i in range(int(own))] if in_sequence and own.isdigit() else []
+    if isinstance(model.get_submodule(parent), nn.Sequential) and own.isdigit():
+        return [f"{parent}.{i}" for i in range(int(own))]
+    encoder = parent.removesuffix(".encoder")  # as CLIP and SigLIP lay it out
+    embeds = encoder != parent and isinstance(
+        getattr(model.get_submodule(encoder), "embeddings", None), nn.Module
+    )
+    return [f"{encoder}.embeddings"] if embeds else []
 
 
 def image_marks(config: Any) -> list[int]:

@@ -1,7 +1,7 @@
 """Copies a model's modules without its weights, which takes private names of torch and accelerate."""
 
-import copy
 import functools
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Any
 
@@ -26,22 +26,29 @@ def copy_sharing_weights(module: nn.Module, paths: Iterable[str] = (), whole: It
     clone = object.__new__(type(module))
     state = clone.__dict__
     state.update(module.__dict__)
-    state.update({name: copy.copy(state[name]) for name in _OWN})
-    # A forward set on the instance, by torch.compile or accelerate, is bound to the original.
+    state.update({name: state[name].copy() for name in _OWN})
     state.pop("_compiled_call_impl", None)
     state.pop("generate", None)  # as `apply` sets it
-    bound = state.pop("forward", None)
-    if "_hf_hook" in state and isinstance(bound, functools.partial):
-        state["_old_forward"] = clone.forward
-        state["forward"] = functools.update_wrapper(functools.partial(bound.func, clone), clone.forward)
-
+    # A forward set on the instance is bound to the original, and would pass by what is rewired under it.
     paths, whole = list(paths), list(whole)
+    own = state.pop("forward", None)
+    if "_hf_hook" in state and isinstance(own, functools.partial):  # accelerate's
+        state["_old_forward"] = clone.forward
+        state["forward"] = functools.update_wrapper(functools.partial(own.func, clone), clone.forward)
+    elif own is not None and not any(paths) and not any(whole):
+        state["forward"] = own
+
+    inner_paths, inner_whole = _by_child(paths), _by_child(whole)
     for name, child in module._modules.items():
-        inner_paths, inner_whole = _within(name, paths), [""] if "" in whole else _within(name, whole)
-        if child is not None and (inner_paths or inner_whole):
-            clone._modules[name] = copy_sharing_weights(child, inner_paths, inner_whole)
+        if child is not None and ("" in whole or name in inner_paths or name in inner_whole):
+            under = [""] if "" in whole else inner_whole[name]
+            clone._modules[name] = copy_sharing_weights(child, inner_paths[name], under)
     return clone
 
 
-def _within(name: str, paths: list[str]) -> list[str]:
-    return [rest for first, _, rest in (path.partition(".") for path in paths) if first == name]
+def _by_child(paths: Iterable[str]) -> dict[str, list[str]]:
+    """The rest of each path, under its first name."""
+    rests = defaultdict(list)
+    for first, _, rest in (path.partition(".") for path in paths):
+        rests[first].append(rest)
+    return rests

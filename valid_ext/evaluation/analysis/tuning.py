@@ -90,6 +90,18 @@ def first_answers(
     return answers, plain
 
 
+def whole_answers(
+    runner: BenchmarkRunner, methods: Sequence[Method], batches: Iterable[Sequence[Question]]
+) -> list[Replies]:
+    """Each method's greedy answer to each question."""
+    texts: list[list[str]] = [[] for _ in methods]
+    for batch in batches:
+        start = runner.shared_start(methods, batch)
+        for own, method in zip(texts, methods, strict=True):
+            own += runner.answers(method, batch, start=start).texts
+    return list(map(Replies, texts))
+
+
 class Tuned(NamedTuple):
     method: Method  # the best on all the photos, or plain decoding if no candidate is as good and as safe
     tried: int
@@ -113,12 +125,7 @@ def tune(runner: BenchmarkRunner, suite: Suite, bucket_count: int) -> Tuned:
         answers, plain = first_answers(runner, methods, progress(batches, "every layer"))
         controls["yes-bias"] = select_bias(suite, plain.margins or ())[1]
     else:
-        plain, *answers = (
-            Replies(
-                [t for b in progress(batches, f"{i} of {len(methods)}") for t in runner.answers(m, b).texts]
-            )
-            for i, m in enumerate([_PLAIN, *methods])
-        )
+        plain, *answers = whole_answers(runner, [_PLAIN, *methods], progress(batches, "every setting"))
     best, held_out = select(suite, [*answers, plain], safe=len(answers))
     table = {"greedy": plain, **controls, "paper": answers[methods.index(paper(architecture))]}
     table |= {"default": answers[0], "tuned": held_out}

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
@@ -14,12 +14,14 @@ from valid_ext.errors import InputError
 from valid_ext.evaluation.benchmarks.suite import Answer, Question, Replies, Suite
 from valid_ext.evaluation.comparing.comparison import Comparison
 from valid_ext.evaluation.runs import results
+from valid_ext.evaluation.runs.cells import Cell
 from valid_ext.evaluation.runs.folder import MARGINS, Run
 from valid_ext.evaluation.runs.migration import migrate
 from valid_ext.evaluation.runs.preflight import check_items
 from valid_ext.evaluation.runs.processes import place
 from valid_ext.evaluation.runs.progress import progress
 from valid_ext.evaluation.runs.runner import SUFFIX, BenchmarkRunner
+from valid_ext.evaluation.runs.sharing import SharedStart
 from valid_ext.methods import MaskOnly, Method
 from valid_ext.methods.reference import check_exits
 from valid_ext.methods.storage import describe
@@ -57,6 +59,19 @@ def arms_for(
         "mask-sampling": Arm(MaskOnly(beta), True),  # The mask cannot move a maximum.
     }
     return arms | ({"yes-bias": Arm(_PLAIN, yes_bias=True)} if runner.yes_no else {})
+
+
+class _Job(NamedTuple):
+    """One arm under one seed, with the keys of the questions that it has yet to answer."""
+
+    name: str
+    arm: Arm
+    seed: int
+    cell: Cell
+    pending: set[str]
+
+    def lacks(self, batch: Sequence[Question]) -> bool:
+        return any(question.key in self.pending for question in batch)
 
 
 class Experiment:
@@ -105,31 +120,41 @@ class Experiment:
         rank, ranks = place()
         if ranks > 1:  # a resumed run can leave one process far more to do
             dist.init_process_group("gloo", timeout=datetime.timedelta(days=7))
-        for name, arm in self.arms.items():
-            for suite in self.suites:
-                batches = self.runner.batches([suite.questions[i] for photo in suite.by_photo for i in photo])
-                for seed, cell in self.run.cells(MARGINS if arm.yes_bias else name, suite).items():
-                    if pending := cell.pending():
-                        self._asked.add(name)
-                    share = [batch for batch in batches[rank::ranks] if any(q.key in pending for q in batch)]
-                    for batch in progress(share, f"{name}, {suite.name}"):
-                        cell.append(a for a in self._ask(arm, batch, seed) if a.question.key in pending)
+        for suite in self.suites:
+            batches = self.runner.batches([suite.questions[i] for photo in suite.by_photo for i in photo])
+            self._answer_batches(suite, batches[rank::ranks])
         if ranks > 1:
             dist.barrier()
             dist.destroy_process_group()
         return rank == 0
 
-    def _ask(self, arm: Arm, batch: Sequence[Question], seed: int) -> list[Answer]:
-        start = time.perf_counter()
+    def _answer_batches(self, suite: Suite, batches: Sequence[Sequence[Question]]) -> None:
+        """Every arm answers a batch before the next is read, so that they can share their start."""
+        jobs = [
+            _Job(name, arm, seed, cell, cell.pending())
+            for name, arm in self.arms.items()
+            for seed, cell in self.run.cells(MARGINS if arm.yes_bias else name, suite).items()
+        ]
+        self._asked |= {job.name for job in jobs if job.pending}
+        for batch in progress([b for b in batches if any(job.lacks(b) for job in jobs)], suite.name):
+            due = [job for job in jobs if job.lacks(batch)]
+            start = self.runner.shared_start([job.arm.method for job in due], batch)
+            for job in due:
+                answers = self._ask(job.arm, batch, job.seed, start)
+                job.cell.append(answer for answer in answers if answer.question.key in job.pending)
+
+    def _ask(self, arm: Arm, batch: Sequence[Question], seed: int, start: SharedStart) -> list[Answer]:
+        """An answer's seconds count shared work in full, as if its arm had run alone."""
+        began = time.perf_counter() + start.saved
         try:
             if arm.yes_bias:
-                logits = self.runner.streams(arm.method, batch).logits()
+                logits = start.streams(arm.method).logits()
                 replies = Replies(list(map(repr, self.runner.margins(logits, logits) or ())))
             else:
-                replies = self.runner.answers(arm.method, batch, seed, arm.sample)
+                replies = self.runner.answers(arm.method, batch, seed, arm.sample, start)
         except InputError as error:
             raise InputError(f"in the batch from {batch[0].origin} to {batch[-1].origin}: {error}") from None
-        seconds = (time.perf_counter() - start) / len(batch)
+        seconds = (time.perf_counter() + start.saved - began) / len(batch)
         margins: Sequence[float | None] = replies.margins or [None] * len(batch)
         return [Answer(q, text, seconds, m) for q, text, m in zip(batch, replies.texts, margins, strict=True)]
 

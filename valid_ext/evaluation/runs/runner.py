@@ -14,6 +14,7 @@ from valid_ext import reasoning
 from valid_ext.evaluation.benchmarks.margins import method_margins
 from valid_ext.evaluation.benchmarks.suite import Question, Replies
 from valid_ext.evaluation.runs.protocol import Protocol
+from valid_ext.evaluation.runs.sharing import SharedStart
 from valid_ext.hf.pipeline import Pipeline
 from valid_ext.hf.streams import Streams
 from valid_ext.hf.yes_no import YesOrNo
@@ -97,13 +98,24 @@ class BenchmarkRunner:
         texts = [self.text(question) for question in questions]
         return self.pipeline.streams(method, [photos[q.image] for q in questions], texts, self.new_tokens)
 
+    def shared_start(self, methods: Sequence[Method], questions: Sequence[Question]) -> SharedStart:
+        """For `answers`, when each of these methods is to answer these questions once."""
+        resolved = [method.resolve(self.pipeline.architecture) for method in methods]
+        return SharedStart(lambda method: self.streams(method, questions), resolved)
+
     def answers(
-        self, method: Method, questions: Sequence[Question], seed: int = 0, sample: bool = False
+        self,
+        method: Method,
+        questions: Sequence[Question],
+        seed: int = 0,
+        sample: bool = False,
+        start: SharedStart | None = None,
     ) -> Replies:
         keys = (f"{seed}\0{q.key}\0{q.image}\0{q.text}".encode(errors="replace") for q in questions)
         seeds = [seed_from(key) for key in keys]
         settings = {"max_new_tokens": self.new_tokens, "seeds": seeds, **self.protocol.settings(sample)}
-        streams, margins = self.streams(method.seeded(seed), questions), None
+        method, margins = method.seeded(seed).resolve(self.pipeline.architecture), None
+        streams = (start or self.shared_start([method], questions)).streams(method)
         if self.yes_no and not self.first_token.reasons:  # decoding does not repeat this step
             logits, layer_logits = streams.step()
             margins = self.margins(logits, streams.method.contrast(logits, layer_logits, streams.steps))

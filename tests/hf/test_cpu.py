@@ -1,0 +1,113 @@
+"""The faster CPU paths give the model's own results, whatever processor runs the tests."""
+
+import copy
+
+import pytest
+import torch
+from transformers import DynamicLayer
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from tests.hf.helpers import TOKENS, all_logits, close, rows_for
+from tests.models import tiny
+from valid_ext import Streams, VaLiD, generate
+from valid_ext.hf import compat
+from valid_ext.hf.cpu import attention, products, sped_up
+
+pytestmark = pytest.mark.skipif(
+    tiny.DEVICE != "cpu" or not torch.backends.mkldnn.is_available(), reason="needs oneDNN, and no GPU"
+)
+METHOD = VaLiD([1, 2])
+
+
+@pytest.fixture
+def onednn(monkeypatch):
+    """Switches the paths on, and returns the activation of each product that oneDNN then makes."""
+    monkeypatch.setattr(products, "dtypes", lambda: (torch.float32,))
+    monkeypatch.setattr(attention, "_LEAST_SCORES", 64)
+    monkeypatch.setattr(attention, "_SCORES", 100)
+    monkeypatch.setattr(attention, "_MOST_THREADS", 10_000)
+    calls, linear = [], compat.onednn_linear
+    monkeypatch.setattr(compat, "onednn_linear", lambda *a: calls.append((*a, "", "")[3]) or linear(*a))
+    return calls
+
+
+def two_steps(model, inputs):
+    streams = Streams(model, METHOD, **inputs)
+    first = all_logits(streams)
+    streams.advance(TOKENS[:, :2].expand(len(streams), -1))
+    return first, all_logits(streams)
+
+
+@pytest.mark.parametrize("family", ["smolvlm", "llava", "qwen2_5_vl", "gemma3", "instructblip_t5"])
+def test_logits_are_those_of_torchs_own_paths(family, onednn, monkeypatch):
+    model, inputs = tiny.model(family), tiny.inputs(family, rows_for(family))
+    fast = two_steps(model, inputs)
+    assert onednn and (family != "smolvlm" or {"gelu_tanh", "silu"} <= set(onednn))
+    onednn.clear()
+    monkeypatch.setattr(products, "dtypes", tuple)
+    monkeypatch.setattr(attention, "suits", lambda _: False)
+    close(fast, two_steps(model, inputs))
+    assert not onednn
+
+
+def test_the_model_is_unchanged_and_no_weight_is_copied(onednn):
+    model = tiny.build("smolvlm")
+    before = [(type(each), dict(vars(each))) for each in model.modules()]
+    clone = sped_up(model)
+    generate(model, METHOD, **tiny.inputs("smolvlm"), max_new_tokens=2)
+    assert before == [(type(each), vars(each)) for each in model.modules()]
+    assert clone is not model and set(map(id, clone.parameters())) == set(map(id, model.parameters()))
+
+
+@pytest.mark.parametrize(
+    "part", ["vision_model.encoder.layers.0.mlp.fc1", "text_model.layers.0.mlp.gate_proj"]
+)
+@pytest.mark.parametrize("how", ["hook", "forward"])
+def test_a_part_that_the_user_changed_is_still_called(part, how, onednn):
+    model, inputs = tiny.build("smolvlm"), tiny.inputs("smolvlm")
+    changed = copy.deepcopy(model)
+    for weight in changed.model.get_submodule(part).parameters():
+        weight.mul_(-2)
+    module = model.model.get_submodule(part)
+    if how == "hook":
+        module.register_forward_hook(lambda _, __, output: -2 * output)
+    else:
+        module.forward = changed.model.get_submodule(part).forward
+    close(two_steps(model, inputs), two_steps(changed, inputs))
+
+
+def test_autocast_runs_as_it_does_in_the_model(onednn):
+    model, inputs = tiny.model("smolvlm"), tiny.inputs("smolvlm")
+    with torch.autocast("cpu", torch.bfloat16):
+        ours, own = Streams(model, METHOD, **inputs).logits(), model(**inputs).logits[:, -1]
+    assert ours.dtype == torch.bfloat16
+    torch.testing.assert_close(ours, own, rtol=0, atol=0.1)
+
+
+@pytest.mark.parametrize("length", [1, 3, 23])
+@pytest.mark.parametrize("kind", ["causal", "whole", "padded", "two-way"])
+def test_attention_is_transformers_own(kind, length, onednn):
+    torch.manual_seed(0)
+    columns = length if kind == "causal" else 23
+    query, (key, value) = torch.randn(2, 6, length, 8), torch.randn(2, 2, 2, columns, 8)
+    module = torch.nn.Module()
+    module.is_causal, module.num_key_value_groups, mask = kind != "whole", 3, None
+    if kind in ("padded", "two-way"):
+        mask = torch.ones(2, 1, columns, columns, dtype=torch.bool).tril()
+        mask[1, :, 5:, :5] = False
+        mask[:, :, 8:20, 8:20] |= kind == "two-way"
+        mask = mask[:, :, -length:]
+    expected, _ = sdpa_attention_forward(module, query, key, value, mask, scaling=0.3)
+    close(attention.attend(module, query, key, value, mask, scaling=0.3)[0], expected)
+    assert bool(onednn) == (length * columns >= 64)
+
+
+def test_a_cache_grows_in_place_and_is_returned_as_transformers_own():
+    model, inputs = tiny.model("llava"), tiny.inputs("llava")
+    streams, places = Streams(model, METHOD, policy="joint", **inputs), []
+    for _ in range(40):
+        streams.step(TOKENS[:, 0])
+        places.append(streams._schedule.batches[0].cache.layers[0].keys.data_ptr())
+    assert sum(map(int.__ne__, places, places[1:])) == 3
+    close(streams.logits(), tiny.uncached_logits(model, inputs, TOKENS[:, :1].expand(1, 40)))
+    assert {type(layer) for layer in streams.base_cache().layers} == {DynamicLayer}

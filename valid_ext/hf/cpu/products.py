@@ -1,0 +1,59 @@
+"""Matrix products through oneDNN, which reads the weights where they are.
+
+torch gives float32 products to MKL. On AMD processors that takes twice oneDNN's time, and for the few rows of
+a decoding step it reads the weights more than once.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from valid_ext.hf import compat
+
+_GELUS = {"GELUTanh": "gelu_tanh", "NewGELUActivation": "gelu_tanh", "GELUActivation": "gelu"}  # by class
+
+
+@functools.cache
+def dtypes() -> tuple[torch.dtype, ...]:
+    """Those in which oneDNN is the faster on this processor."""
+    has = torch.cpu.get_capabilities()
+    if not (has.get("sse4a") and has.get("avx2") and torch.backends.mkldnn.is_available()):  # AMD's alone
+        return ()
+    return (torch.float32, torch.bfloat16) if has["avx512_bf16"] else (torch.float32,)
+
+
+class _Linear(nn.Linear):
+    gelu = ""  # one that has been made part of this module
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight
+        if input.dtype is weight.dtype and input.numel() and not torch.is_autocast_enabled("cpu"):
+            return compat.onednn_linear(input, weight, self.bias, self.gelu)
+        output = super().forward(input)
+        return nn.functional.gelu(output, approximate=self.gelu[5:] or "none") if self.gelu else output
+
+
+def suits(module: nn.Module) -> bool:
+    if type(module) is not nn.Linear or type(weight := module.weight) is not nn.Parameter:  # or is quantised
+        return False
+    return weight.dtype in dtypes() and weight.is_cpu and weight.is_contiguous()
+
+
+def install(linear: nn.Module) -> None:
+    linear.__class__ = _Linear
+
+
+def gelu_of(network: Any) -> str | None:
+    """The GELU that can go into the first product of a vision block's two-layer network."""
+    if {name for name, _ in network.named_children()} != {"fc1", "activation_fn", "fc2"}:
+        return None
+    watched = compat.is_watched(network.fc1) or compat.is_watched(network.activation_fn)
+    return _GELUS.get(type(network.activation_fn).__name__) if suits(network.fc1) and not watched else None
+
+
+def fuse_gelu(network: Any) -> None:
+    """After `install` on its products."""
+    network.fc1.gelu = _GELUS[type(network.activation_fn).__name__]
+    network.activation_fn = nn.Identity()
