@@ -102,6 +102,15 @@ def test_attention_is_transformers_own(kind, length, onednn):
     assert bool(onednn) == (length * columns >= 64)
 
 
+def test_a_lone_bfloat16_query(onednn):
+    torch.manual_seed(0)
+    query, key, value = (torch.randn(2, 3, count, 8).bfloat16() for count in (1, 9, 9))
+    module, mask = torch.nn.Module(), torch.arange(9).view(1, 1, 1, 9) > 2
+    module.is_causal = True
+    ours, own = (f(module, query, key, value, mask)[0] for f in (attention.attend, sdpa_attention_forward))
+    torch.testing.assert_close(ours, own)
+
+
 def test_a_cache_grows_in_place_and_is_returned_as_transformers_own():
     model, inputs = tiny.model("llava"), tiny.inputs("llava")
     streams, places = Streams(model, METHOD, policy="joint", **inputs), []

@@ -80,8 +80,8 @@ class PromptBuilder:
         opening: bool = True,
     ) -> None:
         self._tower, self._sources = architecture.tower, sources
-        self._model = sped_up(model, self._tower.blocks)
         self._decoder = decoder_path(model)
+        self._model = sped_up(model, unused=self._decoder)
         self.inputs = inputs
         self._has_images = "pixel_values" in self.inputs
         self._take(references, opening)

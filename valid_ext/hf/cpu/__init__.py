@@ -10,9 +10,12 @@ from valid_ext.hf import compat
 from valid_ext.hf.cpu import attention, llama, products
 
 
-def sped_up(model: Any, part: str = "") -> Any:
-    """A copy of `model` whose `part` runs faster on a CPU, or the model itself if it would gain nothing."""
-    found = list(_changes(model, "", False, part and f"{part}.")) if model.device.type == "cpu" else []
+def sped_up(model: Any, unused: str | None = None) -> Any:
+    """A copy of `model` that runs faster on a CPU, or the model itself if it would gain nothing.
+
+    `unused` names a part that is not going to run.
+    """
+    found = list(_changes(model, "", False, f"{unused}.")) if model.device.type == "cpu" else []
     if not found:
         return model
     clone = compat.copy_sharing_weights(model, [path for path, _ in found])
@@ -22,10 +25,10 @@ def sped_up(model: Any, part: str = "") -> Any:
 
 
 def _changes(
-    module: nn.Module, path: str, any_attention: bool, part: str
+    module: nn.Module, path: str, any_attention: bool, unused: str
 ) -> Iterator[tuple[str, Callable[[Any], None]]]:
     """The path of each module to change, children first, with the function that changes its copy."""
-    if compat.runs_its_own_way(module) or not (path.startswith(part) or part.startswith(path)):
+    if compat.runs_its_own_way(module) or path == unused:
         return
     if isinstance(module, PreTrainedModel):
         any_attention = module.is_backend_compatible()
@@ -33,7 +36,7 @@ def _changes(
         yield path[:-1], llama.install
         return
     for name, child in module.named_children():
-        yield from _changes(child, f"{path}{name}.", any_attention, part)
+        yield from _changes(child, f"{path}{name}.", any_attention, unused)
     if any_attention and attention.suits(module):
         yield path[:-1], attention.install
     elif products.suits(module):

@@ -44,9 +44,11 @@ def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mas
         if not causal:
             if mask is not None and length > 1:
                 mask = mask.expand(-1, -1, length, -1).repeat(1, 1, sharing, 1)
-            grouped = query.reshape(rows, key.shape[1], -1, width)
+            grouped, count = query.reshape(rows, key.shape[1], -1, width), length * sharing
+            if count == 1 and query.dtype is torch.bfloat16 and products.dtypes():
+                grouped = grouped.expand(-1, -1, 2, -1)  # MKL takes twice as long for one as for two
             output = torch.nn.functional.scaled_dot_product_attention(grouped, key, value, mask, scale=scale)
-            return output.reshape(rows, heads, length, -1).transpose(1, 2).contiguous(), None
+            return output[:, :, :count].reshape(rows, heads, length, -1).transpose(1, 2).contiguous(), None
     return sdpa_attention_forward(module, query, key, value, attention_mask, **named)
 
 
