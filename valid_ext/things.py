@@ -14,6 +14,8 @@ _POSSESSIVE = re.compile(r"['\u2019]s$")
 _NEGATION = re.compile(r"no|not|nor|neither|never|without|cannot|.*n['\u2019]t")
 _NEW_CLAUSE = re.compile(r"[.!?;:\n]|but|while|although")
 _BEFORE_NOUN = ("DT", "JJ", "CD", "IN", "PRP$")  # Penn Treebank tags
+_PICTURE = re.compile(r"photo(graph)?|picture|image")
+_OWNERS = ("his", "her", "its", "their")
 
 
 class Thing(NamedTuple):
@@ -21,10 +23,12 @@ class Thing(NamedTuple):
     end: int
     name: str  # in lower case
     plural: bool
+    # "part" of something else, as in "his hand"; "stuff" that is not counted, as in "of wood"; or "object"
+    kind: str = "object"
 
     @property
     def question(self) -> str:
-        article = "an" if self.name[0] in "aeiou" else "a"
+        article = "any" if self.kind == "stuff" else "an" if self.name[0] in "aeiou" else "a"
         opening = "Are there any" if self.plural else f"Is there {article}"
         return f"{opening} {self.name} in the image? Answer yes or no."
 
@@ -72,7 +76,21 @@ def find_things(text: str) -> list[Thing]:
         end = found[i].start() + len(spellings[i])
         return 0 <= i < len(found) - 1 and text[end : found[i + 1].start()] == " "
 
-    things, denied = [], False
+    def kind_of(first: int, plural: bool) -> str:
+        """By the word before its phrase. A later entry of a list takes the first one's."""
+        i = first - 1
+        while i >= 0 and tags[i].startswith(("JJ", "NN", "RB", "VBN", "VBD")) and spellings[i] == found[i][0]:
+            i -= 1
+        if i < 0:
+            return "object"
+        if words[i] in _OWNERS or spellings[i] != found[i][0]:
+            return "part"
+        if tags[i] in (",", "CC") and things and things[-1].end == found[i - 1].end():
+            return "object" if plural and things[-1].kind == "stuff" else things[-1].kind
+        return "stuff" if not plural and tags[i] in ("IN", "VBZ", "VBP", "VB") else "object"
+
+    things: list[Thing] = []
+    denied = False
     for i, word in enumerate(words):
         answers = words[i : i + 2] == ["no", ","]  # as in "No, it is a cat"
         negates = bool(_NEGATION.fullmatch(word)) and not answers
@@ -92,7 +110,9 @@ def find_things(text: str) -> list[Thing]:
         else:  # most often a newer word, such as "smartphone", if it stands where an English noun would
             plain = bool(re.fullmatch("[a-z]+", spellings[i]))
             concrete = plain and first > 0 and tags[first - 1] in _BEFORE_NOUN
-        if concrete:
+        # The picture, and the camera that took it, are not in it.
+        if concrete and not _PICTURE.fullmatch(word) and words[i - 1 : i + 1] != ["the", "camera"]:
             start, end = found[first].start(), found[i].start() + len(spellings[i])
-            things.append(Thing(start, end, text[start:end].lower(), tags[i] in ("NNS", "VBZ")))
+            plural = tags[i] in ("NNS", "VBZ")
+            things.append(Thing(start, end, text[start:end].lower(), plural, kind_of(first, plural)))
     return things

@@ -21,6 +21,7 @@ from valid_ext.things import find_things
         ("Der Hund schläft gerade. 一只狗。", []),
         ("No, it is a cat. No dog, car or bus is near.", ["cat"]),
         ("The dog rests.", ["dog"]),
+        ("In the photo a man with a camera looks at the camera.", ["man", "camera"]),
         ("", []),
     ],
 )
@@ -28,12 +29,24 @@ def test_things(text, expected):
     assert [text[thing.start : thing.end] for thing in find_things(text)] == expected
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("A table of dark wood or marble holds a fork, knife and spoon.", "o s s o o o"),
+        ("The dog's tail and legs are near his left hand.", "o p p p"),
+        ("**Laptop**: it is near trees.", "o o"),
+    ],
+)
+def test_parts_and_stuff_are_told_from_objects(text, expected):
+    assert [thing.kind[0] for thing in find_things(text)] == expected.split()
+
+
 def test_questions_agree_with_their_noun():
     questions = [
         thing.question.removesuffix(" in the image? Answer yes or no.")
-        for thing in find_things("An Apple, a bus and people")
+        for thing in find_things("An Apple, a bus of wood and people")
     ]
-    assert questions == ["Is there an apple", "Is there a bus", "Are there any people"]
+    assert questions == ["Is there an apple", "Is there a bus", "Is there any wood", "Are there any people"]
 
 
 def test_finding_things_downloads_nothing():

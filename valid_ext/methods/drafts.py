@@ -48,8 +48,9 @@ class Draft:
         return bool((_LATE_YES_OR_NO if self.released else _YES_OR_NO).search(self._sentence))
 
     def things(self) -> list[Thing]:
-        """Those of the sentence in hand that must be confirmed."""
+        """Those of the sentence in hand that must be confirmed. Models deny many true parts and materials."""
         things = [] if self._says_yes_or_no else find_things(self._sentence)
+        things = [thing for thing in things if thing.kind == "object"]
         if self.released:
             return things
         return [thing for thing in things if not singulars(thing.name.split()[-1]) & self._asked]
