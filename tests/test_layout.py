@@ -1,8 +1,17 @@
-"""Imports point one way, and other libraries' private names stand in one file."""
+"""The wheel has every package, imports point one way, and other libraries' private names stand in one file."""
 
 import ast
+import tomllib
 
 from tests.helpers import ROOT, run_python
+
+
+def test_the_wheel_lists_every_package():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["tool"]["setuptools"]
+    folders = {path.parent.relative_to(ROOT) for path in (ROOT / "valid_ext").rglob("*.py")}
+    assert {".".join(folder.parts) for folder in folders} | listed["package-dir"].keys() == set(
+        listed["packages"]
+    )
 
 
 def test_methods_and_the_op_need_no_transformers():
@@ -20,7 +29,7 @@ def test_methods_and_the_op_need_no_transformers():
 
 def test_private_names_of_other_libraries_stand_in_compat():
     folders = [ROOT / "valid_ext" / name for name in ("hf", "lmms", "methods", "vision")]
-    files = [path for folder in folders for path in folder.glob("*.py") if path.name != "compat.py"]
+    files = [path for folder in folders for path in folder.rglob("*.py") if path.name != "compat.py"]
     nodes = [node for path in files for node in ast.walk(ast.parse(path.read_text(encoding="utf-8")))]
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
     ours = {node.name for node in nodes if isinstance(node, ast.FunctionDef)}
