@@ -11,13 +11,14 @@ sanitize() {
 }
 
 failed=()
-for stage in ${@:-sweep tests sanitize op models}; do
+for stage in ${@:-sweep tests sanitize op models serving}; do
   case $stage in
     sweep) python -m bench.sweep ;;
     tests) python -m pytest ;;
     sanitize) sanitize memcheck && sanitize initcheck ;;
     op) python -m bench.op ;;
     models) python -m bench.large_models ;;
+    serving) python -m bench.serving ;;  # needs the extra `vllm`
     rehearse)
       BENCH_REHEARSAL=$(mktemp -d) TRITON_INTERPRET=1 VALID_BACKEND=triton CUDA_VISIBLE_DEVICES= \
         bash bench/gpu.sh sweep op models ;;

@@ -9,7 +9,8 @@ import pytest
 
 from tests.helpers import ROOT
 
-PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")])
+SERVING = ROOT / "docs/serving.md"  # its examples need vLLM, so tests/vllm runs them
+PAGES = sorted({ROOT / "README.md", *ROOT.glob("docs/*.md")} - {SERVING})
 
 
 def blocks(page, language):

@@ -10,6 +10,7 @@ from valid_ext.cli.generate import check, generate
 from valid_ext.cli.inspection import inspect
 from valid_ext.cli.report import report
 from valid_ext.cli.score import score
+from valid_ext.cli.serve import serve
 from valid_ext.cli.terminal import echo, printable
 from valid_ext.cli.tune import tune
 from valid_ext.errors import InputError
@@ -21,7 +22,7 @@ def valid() -> None:
     """Reduce a vision-language model's hallucinations while decoding, and measure the effect."""
 
 
-for _command in (generate, check, caption, evaluate, score, report, tune, inspect):
+for _command in (generate, serve, check, caption, evaluate, score, report, tune, inspect):
     valid.add_command(_command)
 
 

@@ -182,4 +182,7 @@ def _per_row(name: str, values: Any) -> PerRow:
         return values
     if not isinstance(values, list | tuple) or not values or not all(isinstance(v, Real) for v in values):
         raise InputError(f"{name} must be a number, or a list with a number for each row, not {values!r}")
-    return tuple(map(float, values))
+    try:
+        return tuple(map(float, values))
+    except OverflowError:
+        raise InputError(f"a value of {name} is too large") from None

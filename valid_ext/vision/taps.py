@@ -35,6 +35,11 @@ class VisionLayers:
         return self._align(features, self[self._standard])
 
 
+def rewired_paths(model: Any, tower: Tower) -> list[str]:
+    """The modules that a recording or a replay changes, with each of the blocks. A copy must own them."""
+    return [tower.blocks, tower.norm or tower.blocks, *earlier_stages(model, tower)]
+
+
 class Recording:
     """The outputs of these layers, and of those that the model reads, in `model`'s next pass."""
 
