@@ -1,9 +1,14 @@
-"""VaLiD, visual layer fusion contrastive decoding. Importing this registers `torch.ops.valid`."""
+"""VaLiD, visual layer fusion contrastive decoding, against what vision-language models invent.
 
-import importlib
+Importing this registers `torch.ops.valid`, which needs only torch. With the extra `vlm`, `generate` and
+`apply` decode a transformers model with a method such as `VaLiD()`, and `valid_ext.evaluation` compares
+methods. With the extra `vllm`, `valid_ext.vllm` plugs them into vLLM.
+"""
+
 from typing import TYPE_CHECKING, Any
 
 from valid_ext import methods, op  # noqa: F401
+from valid_ext.errors import import_with_extra
 from valid_ext.methods import *  # noqa: F403
 from valid_ext.op.backends import backend
 from valid_ext.vision.architecture import Architecture, Tower
@@ -44,7 +49,7 @@ __all__ += methods.__all__
 def __getattr__(name: str) -> Any:
     if name not in _LAZY:
         raise AttributeError(f"module 'valid_ext' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"valid_ext.hf.{_LAZY[name]}"), name)
+    return getattr(import_with_extra(f"valid_ext.hf.{_LAZY[name]}"), name)
 
 
 def __dir__() -> list[str]:

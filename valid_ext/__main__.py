@@ -1,5 +1,5 @@
 """`python -m valid_ext` is `valid`, for launchers such as torchrun."""
 
-from valid_ext.cli import main
+from _valid_command import main
 
 main()

@@ -1,7 +1,8 @@
 """Benchmarks, runs and reports. Only running a model needs torch and transformers."""
 
-import importlib
 from typing import TYPE_CHECKING, Any
+
+from valid_ext.errors import import_with_extra
 
 if TYPE_CHECKING:
     from valid_ext.evaluation.api import Comparison, Report, evaluate, load, report, score
@@ -11,5 +12,5 @@ __all__ = ["Comparison", "Report", "evaluate", "load", "report", "score"]
 
 def __getattr__(name: str) -> Any:
     if name in __all__:  # on first use, so that `valid --help` need not wait for NumPy
-        return getattr(importlib.import_module("valid_ext.evaluation.api"), name)
+        return getattr(import_with_extra("valid_ext.evaluation.api"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
