@@ -35,6 +35,14 @@ def test_it_prints_the_python_apis_answer_whatever_the_checkpoints_settings(vali
     assert sorted(re.findall(r"\w+", table)[2:]) == sorted(re.findall(r"\w+", f"{plain} {ours}"))
 
 
+def test_it_compares_several_methods_with_plain_decoding(valid, data):
+    command = ["generate", data.photo, PROMPT, *data.model, "--max-new-tokens", 6, "--json"]
+    names = ["plain", "valid(layers=[0,1],alpha=5)", "vcd"]
+    alone = [json.loads(valid(*command, "--method", name))[0] for name in names]
+    assert json.loads(valid(*command, "--method", ",".join(names[1:]), "--compare")) == alone
+    assert "add --compare" in valid(*command, "--method", "valid,vcd", fails=True)
+
+
 @pytest.mark.parametrize(
     "method", ["plain", "valid", "vcd", "m3id", "ritual", "icd", "dola", "deco", "vcd+valid"]
 )
@@ -149,7 +157,7 @@ def test_it_decodes_through_sample(valid, data, monkeypatch):
 
 
 def test_one_table_holds_two_settings_and_a_method_from_the_users_own_file(data, tmp_path):
-    page = (ROOT / "docs/methods.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/writing-a-method.md").read_text(encoding="utf-8")
     (tmp_path / "my_module.py").write_text(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[0])
     methods = "valid(alpha=0.5), valid, my_module:Blur(radius=3)"
     arguments = ["eval", *map(str, data.pope), "--methods", methods, "--alpha=2", "--out=run"]

@@ -18,6 +18,7 @@ from valid_ext.cli.options import (
     model_options,
 )
 from valid_ext.cli.terminal import echo
+from valid_ext.errors import InputError
 
 
 @click.command(cls=Command)
@@ -28,7 +29,7 @@ from valid_ext.cli.terminal import echo
 @method_option
 @method_options
 @click.option(
-    "--compare", is_flag=True, help="Show the answer beside plain decoding's, in place of streaming it."
+    "--compare", is_flag=True, help="Show the answer beside plain decoding's. --method may then list several."
 )
 @click.option(
     "--distrust", is_flag=True, help="Score each thing that the answer names, and mark the doubtful."
@@ -58,7 +59,9 @@ def generate(
     from valid_ext.photos import open_photo
 
     photos = [open_photo(image) for image in images]
-    methods = dict([("plain", MaskOnly(0.0))] * compare + [choice.build_one(method)])
+    methods = ({"plain": MaskOnly(0.0)} if compare else {}) | choice.build(method)
+    if len(methods) > 1 and not compare:
+        raise InputError("--method names several methods; add --compare to see them side by side")
     pipeline = replace(model.load(), system=system)
     if distrust:
         from valid_ext.hf.questioning import pipeline_to_ask

@@ -217,13 +217,17 @@ method_options = bundled(
     "choice",
     MethodChoice,
     click.option("--settings", type=FILE, help="VaLiD's settings, as `valid tune` saved them."),
-    click.option("--layers", type=Listed(click.INT), help="The candidate layers; 0 is the patch embedding."),
-    click.option("--k", type=int, help="How many of the most uncertain candidates to fuse."),
+    click.option("--layers", type=Listed(click.INT), help="VaLiD's vision layers; 0 is the patch embedding."),
+    click.option("--k", type=int, help="How many of those layers to average, least sure first."),
     click.option("--alpha", type=float, help="The contrast's strength."),
     click.option("--beta", type=float, help="Drop tokens less likely than this share of the top one."),
-    click.option("--space", type=click.Choice(["prob", "logit"]), help="Where the contrast is taken."),
+    click.option(
+        "--space", type=click.Choice(["prob", "logit"]), help="Subtract probabilities, or their logarithms."
+    ),
     click.option("--renormalize/--no-renormalize", default=None, help="Make the kept weights sum to 1."),
-    click.option("--align/--no-align", default=None, help="Give taps the standard layer's statistics."),
+    click.option(
+        "--align/--no-align", default=None, help="Rescale each candidate layer to resemble the standard one."
+    ),
     click.option("--noise-step", type=int, help="VCD's diffusion step, 0 to 999."),
 )
 method_option = click.option("--method", metavar="METHOD", default="valid", help=METHOD_HELP)

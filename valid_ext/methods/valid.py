@@ -16,8 +16,16 @@ from valid_ext.vision.architecture import Architecture
 class VaLiD(Method):
     """Contrast with the most uncertain of several vision layers (arXiv 2411.15839).
 
-    A field left as None takes its default, which is the paper's: k 5, alpha 1, beta 0.2, "prob" and no
-    alignment. `paper=True` asks for the paper's by name, whatever a release's defaults are.
+    A field left as None takes its default, which is the paper's.
+
+    layers: the candidate layers of the vision encoder; by default about seven, from its upper half.
+    k: how many of them to average at each step, those of highest entropy first; by default 5.
+    alpha: the contrast's strength; by default 1.
+    beta: the share of the top token's probability that a token needs to be kept; by default 0.2.
+    space: "prob", the default, subtracts probabilities, and "logit" their logarithms.
+    renormalize: whether the weights of the k layers sum to 1.
+    align: whether each candidate first gets the standard layer's mean and deviation; by default not.
+    paper: take the paper's defaults, even if a later release has others.
     """
 
     presets: ClassVar = {"valid": {}, "paper": {"paper": True}}
@@ -29,7 +37,7 @@ class VaLiD(Method):
     space: str | None = None
     renormalize: bool = True
     _: KW_ONLY
-    align: bool | None = None  # give each tap the standard layer's channel statistics
+    align: bool | None = None
     paper: bool = False
 
     def __post_init__(self) -> None:

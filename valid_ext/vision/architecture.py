@@ -20,7 +20,7 @@ class Tower:
 
     blocks: str  # the ModuleList, as `named_modules` names it
     standard: int = -1  # the layer that the model reads; negative counts from the last
-    norm: str | None = None  # a norm that it applies to that layer; aligned taps are aligned after it
+    norm: str | None = None  # a norm that it applies to that layer; candidates are aligned after it
     also: tuple[int, ...] = ()  # earlier layers that it reads too
 
 

@@ -22,7 +22,7 @@ def layers_chart(found: Mapping[str, Any], title: str) -> Figure:
     figure.suptitle(f"{one_line(title)}: {found['questions']} questions")
     entropy, accuracy, rate = figure.subplots(1, 3)
     for shift, (kind, colour) in zip((-0.2, 0.2), _COLOURS.items(), strict=True):
-        entropy.plot(found["layers"], found[kind]["entropy"], "o-", color=colour, label=f"{kind} taps")
+        entropy.plot(found["layers"], found[kind]["entropy"], "o-", color=colour, label=f"{kind} layers")
         accuracy.plot(found["layers"], found[kind]["accuracy"], "o-", color=colour)
         places = [i + shift for i in range(len(found["buckets"]))]
         rate.bar_label(rate.bar(places, found[kind]["distortion_rate"], 0.4, color=colour), fmt="%.0f")
