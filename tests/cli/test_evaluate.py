@@ -10,7 +10,8 @@ import pytest
 from tests.cli.folders import rows, texts
 from tests.helpers import ROOT
 from tests.models import processors
-from valid_ext import MaskOnly, VaLiD, generate, load_settings
+from valid_ext import MaskOnly, VaLiD, evaluation, generate, load_settings
+from valid_ext.errors import InputError
 from valid_ext.evaluation.benchmarks.suite import Replies
 from valid_ext.evaluation.runs.runner import BenchmarkRunner
 from valid_ext.hf.pipeline import Pipeline
@@ -254,3 +255,12 @@ def test_a_template_that_opens_the_reasoning(valid, data, saved_model, tmp_path)
     assert "18 replies end inside their reasoning" in table
     assert rows(tmp_path / "run")["plain"]["scores"]["accuracy"] == 0
     assert BenchmarkRunner(Pipeline.load(str(model)), yes_no=True).new_tokens == 2056
+
+
+def test_a_folder_that_is_in_use_is_refused_before_the_model_loads(valid, data):
+    message = valid("eval", *data.files, "--model=./no-model", "--out", data.images, fails=True)
+    assert "holds no run" in message
+    with pytest.raises(InputError, match="holds no run"):
+        evaluation.evaluate(
+            "./no-model", evaluation.load("pope", data.questions, images=data.images), data.images
+        )

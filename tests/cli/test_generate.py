@@ -169,3 +169,7 @@ def test_one_table_holds_two_settings_and_a_method_from_the_users_own_file(data,
         "valid": ("VaLiD", 2),
         "my_module:Blur(radius=3)": ("my_module:Blur", 2),
     }
+
+
+def test_a_lone_argument_is_not_taken_for_the_prompt(valid, data):
+    assert "Give a photo and then a prompt" in valid("generate", data.photo, fails=True)

@@ -111,7 +111,9 @@ def for_benchmarks(group: click.Group, *options: Decorator, names: Iterable[str]
 asking_options = together(
     click.option("--suffix", help="What follows each question.  [default: Answer yes or no.]"),
     click.option(
-        "--batch-size", type=COUNT, default=32, help="Questions a forward; for captions, half as many."
+        "--batch-size", type=COUNT, default=32, help="Questions in a batch; for captions, half as many."
     ),
 )
-buckets_option = click.option("--buckets", type=COUNT, default=4, help="How many runs of adjacent layers.")
+buckets_option = click.option(
+    "--buckets", type=COUNT, default=4, help="Split the vision layers into so many groups."
+)

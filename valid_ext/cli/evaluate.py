@@ -47,7 +47,7 @@ def _run_options(methods: str) -> Decorator:
         click.option(
             "--max-new-tokens",
             type=COUNT,
-            help="[default: 8 for a yes or no, 256 for a caption; 2048 more to reason]",
+            help="The longest answer.  [default: 8 for a yes or no, else 256; 2048 more to reason]",
         ),
         asking_options,
         model_options,
@@ -58,9 +58,7 @@ def _run_options(methods: str) -> Decorator:
 @for_benchmarks(
     evaluate,
     _run_options("plain,valid"),
-    click.option(
-        "--controls", is_flag=True, help="Add greedy, sampling, the mask alone and a tuned yes-bias."
-    ),
+    click.option("--controls", is_flag=True, help="Add rows that show whether a gain needs the contrast."),
     click.option(
         "--protocol", type=click.Choice(["paper"]), help="The paper's prompt, sampling, layers and rule."
     ),
@@ -81,7 +79,10 @@ def run(suites: list["Suite"], out: Path, **options: Any) -> None:
 @limit_option
 @_run_options("valid")
 def caption(folder: Path, prompt: str, limit: int | None, out: Path, **options: Any) -> None:
-    """Caption every photo in FOLDER to JSON Lines. As `valid eval`, it resumes and takes torchrun."""
+    """Caption every photo in FOLDER, to JSON Lines.
+
+    A run that was stopped goes on from where it was. Under torchrun, the processes share the work.
+    """
     if _answer(load_with_photos("folder", limit, images=folder, prompt=prompt), out, **options):
         for path in sorted(out.rglob("captions.jsonl")):
             echo(f"Captions are in {path}")
@@ -104,6 +105,10 @@ def _answer(
     keep_instruction: bool = False,
 ) -> bool:
     """True in the process that has printed the tables."""
+    from valid_ext.evaluation.runs.folder import require_room
+
+    require_room(out)  # before the wait for torch and the model
+
     from valid_ext.cli.tables import print_comparison
     from valid_ext.evaluation.benchmarks.mme import Mme
     from valid_ext.evaluation.runs.experiment import Experiment, arms_for

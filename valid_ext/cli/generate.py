@@ -22,7 +22,7 @@ from valid_ext.errors import InputError
 
 
 @click.command(cls=Command)
-@click.argument("images", metavar="IMAGE...", type=FILE, nargs=-1, required=True)
+@click.argument("images", metavar="IMAGE...", type=FILE, nargs=-1)
 @click.argument("prompt")
 @click.option("--system", metavar="TEXT", help="A system prompt, to go before the question.")
 @model_options
@@ -54,11 +54,16 @@ def generate(
     temperature: float,
     seed: int,
 ) -> None:
-    """Answer PROMPT about one IMAGE or several, streaming to standard output."""
-    from valid_ext.methods import MaskOnly
+    """Answer PROMPT about one IMAGE or several."""
+    if not images:  # click gives a lone argument to PROMPT, whichever the user left out
+        raise click.UsageError('Give a photo and then a prompt, as in: photo.jpg "Describe this image."')
+
     from valid_ext.photos import open_photo
 
     photos = [open_photo(image) for image in images]
+
+    from valid_ext.methods import MaskOnly
+
     methods = ({"plain": MaskOnly(0.0)} if compare else {}) | choice.build(method)
     if len(methods) > 1 and not compare:
         raise InputError("--method names several methods; add --compare to see them side by side")
@@ -104,7 +109,10 @@ def generate(
 @click.option("--image", type=FILE, help="The photo to try.  [default: a generated pattern]")
 @model_argument
 def check(image: Path | None, model: ModelChoice) -> None:
-    """Verify that MODEL's standard layer reproduces its logits, and that other layers differ."""
+    """Check that MODEL's vision layers are read rightly.
+
+    The layer that the model reads must reproduce its logits, and other layers must give different ones.
+    """
     from PIL import Image
 
     from valid_ext.photos import open_photo

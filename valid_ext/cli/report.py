@@ -54,7 +54,9 @@ def show(found: "Report", kind: str, out: tuple[Path, ...], metrics: tuple[str, 
 )
 @data_options(optional=("images", "questions", "annotations", "instances", "synonyms", "captions"))
 def report(runs: tuple[Path, ...], baseline: str | None, data: dict[str, Any], **output: Any) -> None:
-    """Compare the methods within and across run folders, without loading a model.
+    """Make tables or a web page from run folders.
+
+    It compares the methods within and across the folders, and loads no model.
 
     The options from --images on are for a folder of format 1, which does not hold its questions.
     Any folder takes --images, if its photos have moved.

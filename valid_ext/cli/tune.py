@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @click.group(cls=Group)
 def tune() -> None:
-    """Choose the layers, k, alpha, beta, space and alignment."""
+    """Choose VaLiD's settings for a model."""
 
 
 @for_benchmarks(

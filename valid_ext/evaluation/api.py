@@ -100,6 +100,7 @@ def evaluate(
     """
     from valid_ext.evaluation.runs.checkpoints import describe_model
     from valid_ext.evaluation.runs.experiment import Experiment, arms_for
+    from valid_ext.evaluation.runs.folder import require_room
     from valid_ext.evaluation.runs.runner import BenchmarkRunner
     from valid_ext.hf.pipeline import Pipeline
     from valid_ext.methods.m3id import yes_no_settings
@@ -111,6 +112,7 @@ def evaluate(
     built = parse_methods(methods, allow_import=True, adjust=adjust) if isinstance(methods, str) else methods
     if not (suites and built and seeds and batch_size > 0):
         raise InputError("an evaluation needs a suite, a method, a seed and a batch size of at least 1")
+    require_room(Path(out))
     check_photos(suites)
     pipeline = Pipeline.load(str(model), image_splitting=image_splitting, **loading)
     runner = BenchmarkRunner(pipeline, suites[0].yes_no, suffix, max_new_tokens, batch_size)

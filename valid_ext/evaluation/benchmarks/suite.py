@@ -60,7 +60,7 @@ class Question:
     def _read(self, read: Callable[[Path | bytes], Parsed]) -> Parsed:
         try:
             if self.photo is None:
-                raise InputError(f"no folder of photos was given in which to find {self.image}")
+                raise InputError(f"give --images, the folder in which to find {self.image}")
             return read(self.photo if isinstance(self.photo, Path) else self.photo.read_bytes())
         except InputError as error:
             raise InputError(f"{self.origin}: {error}") from None

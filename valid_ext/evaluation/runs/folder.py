@@ -27,6 +27,24 @@ MARGINS = "yes-margins"  # the folder from which the yes-bias control's answers 
 _LOCK = ".lock"
 
 
+def stored_format(folder: Path) -> Any:
+    stored = read_json(path) if (path := folder / "run.json").exists() else None
+    return stored.get("format") if isinstance(stored, dict) else None
+
+
+def require_room(folder: Path, formats: Sequence[int] = (1, FORMAT)) -> None:
+    """Refuse a path that is not new, an empty folder, or a run of one of these formats."""
+    if not folder.exists():
+        return
+    if not folder.is_dir():
+        raise InputError(f"{folder} is a file; choose a folder for the run")
+    # Listed first, because another rank may create run.json and more at any moment.
+    others = [path for path in folder.iterdir() if path.name != _LOCK and path.suffix != UNFINISHED]
+    if others and (found := stored_format(folder)) not in formats:
+        what = "is not empty and holds no run" if found is None else f"has format {found}, not {FORMAT}"
+        raise InputError(f"{folder} {what}; choose another folder")
+
+
 class Folder:
     """Where a run folder keeps things, given the names of its suites and its seeds."""
 
@@ -87,23 +105,13 @@ class Run(Folder):
         data = {suite.name: suite.digest() for suite in suites}
         self.identity = _as_read({"format": FORMAT, "settings": settings, "data": data, "seeds": self.seeds})
 
-    def stored_format(self) -> Any:
-        stored = read_json(self.path) if self.path.exists() else None
-        return stored.get("format") if isinstance(stored, dict) else None
-
     def open(self, methods: Mapping[str, Mapping[str, Any]]) -> None:
         """Make the folder or check it, and add the methods, each given with its settings and its `seeds`.
 
         A folder that is refused is left as it was.
         """
-        if self.folder.exists() and not self.folder.is_dir():
-            raise InputError(f"{self.folder} is a file; choose a folder for the run")
+        require_room(self.folder, formats=[FORMAT])
         self.folder.mkdir(parents=True, exist_ok=True)
-        # Listed first, because another rank may create run.json and more at any moment.
-        others = [path for path in self.folder.iterdir() if path.name != _LOCK and path.suffix != UNFINISHED]
-        if others and (found := self.stored_format()) != FORMAT:
-            what = "is not empty and holds no run" if found is None else f"has format {found}, not {FORMAT}"
-            raise InputError(f"{self.folder} {what}; choose another folder")
         with self.lock:
             mended = self._check(read_json(self.path)) if self.path.exists() else []
             earlier = self.methods()

@@ -11,12 +11,12 @@ from valid_ext.errors import InputError
 from valid_ext.evaluation.files import write_json, write_whole
 from valid_ext.evaluation.readers.records import read_json
 from valid_ext.evaluation.runs.cells import json_lines, subject_fields, whole_lines
-from valid_ext.evaluation.runs.folder import Run, refuse_changes
+from valid_ext.evaluation.runs.folder import Run, refuse_changes, stored_format
 
 
 def migrate(run: Run, model: Any) -> None:
     """Leave any other folder alone. run.json is written last, and each step before it can be repeated."""
-    if run.stored_format() != 1:
+    if stored_format(run.folder) != 1:
         return
     with run.lock:
         stored = read_json(run.path)
