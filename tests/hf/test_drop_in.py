@@ -146,6 +146,17 @@ def test_an_adapters_folder(tmp_path):
         valid_ext.load(tmp_path / "tuned")
 
 
+def test_a_misplaced_argument_is_refused():
+    model, inputs = tiny.build("llava"), tiny.inputs("llava")
+    for positional, named, message in [
+        (VaLiD, inputs, "as an object"),
+        (inputs, {}, "as an object"),
+        (inputs["input_ids"], inputs, "`input_ids` is given twice"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            generate(model, positional, **named)
+
+
 def test_a_positional_none_keeps_its_place():
     model, prompt = tiny.build("llava"), torch.tensor([[5, 6, 7]], device=tiny.DEVICE)
     only_nine = [lambda ids, scores: scores.where(torch.arange(scores.shape[1]).to(ids) == 9, -torch.inf)]

@@ -5,6 +5,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+from torch import Tensor
 from transformers import Cache
 
 from valid_ext.errors import InputError
@@ -102,6 +103,13 @@ def _by_name(model: Any, positional: list[Any], named: dict[str, Any]) -> dict[s
         raise InputError(f"`{min(twice)}` is given twice")
     arguments |= {name: value for name, value in named.items() if name not in _WITHOUT_EFFECT}
     if (first := arguments.pop("inputs", None)) is not None:
+        if not isinstance(first, Tensor):
+            raise InputError(
+                f"generate cannot use {first!r:.60}: pass a method as an object, such as VaLiD(), "
+                "and the processor's output as `**inputs`"
+            )
+        if arguments.get(model.main_input_name) is not None:
+            raise InputError(f"`{model.main_input_name}` is given twice")
         arguments[model.main_input_name] = first
     return arguments
 
