@@ -1,4 +1,4 @@
-"""The wheel has every package, imports point one way, and other libraries' private names stand in one file."""
+"""The wheel has every package, imports point one way, and others' private names stand in one file."""
 
 import ast
 import tomllib

@@ -5,7 +5,7 @@ such as a dog from an idea such as a mood. Both are installed whole, and downloa
 """
 
 import re
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 # Ratings run from 1 to 5. Below this, models deny many true words, such as "outfit" and "surface".
 _LEAST_CONCRETE = 4.4
@@ -17,14 +17,16 @@ _BEFORE_NOUN = ("DT", "JJ", "CD", "IN", "PRP$")  # Penn Treebank tags
 _PICTURE = re.compile(r"photo(graph)?|picture|image")
 _OWNERS = ("his", "her", "its", "their")
 
+# A part of something else is as in "his hand", and stuff, which is not counted, as in "made of wood".
+Kind = Literal["object", "part", "stuff"]
+
 
 class Thing(NamedTuple):
     start: int  # in characters
     end: int
     name: str  # in lower case
     plural: bool
-    # "part" of something else, as in "his hand"; "stuff" that is not counted, as in "of wood"; or "object"
-    kind: str = "object"
+    kind: Kind = "object"
 
     @property
     def question(self) -> str:
@@ -76,7 +78,7 @@ def find_things(text: str) -> list[Thing]:
         end = found[i].start() + len(spellings[i])
         return 0 <= i < len(found) - 1 and text[end : found[i + 1].start()] == " "
 
-    def kind_of(first: int, plural: bool) -> str:
+    def kind_of(first: int, plural: bool) -> Kind:
         """By the word before its phrase. A later entry of a list takes the first one's."""
         i = first - 1
         while i >= 0 and tags[i].startswith(("JJ", "NN", "RB", "VBN", "VBD")) and spellings[i] == found[i][0]:

@@ -1,11 +1,13 @@
 """The faster CPU paths give the model's own results, whatever processor runs the tests."""
 
 import copy
+import functools
 
 import pytest
 import torch
-from transformers import DynamicLayer
+from transformers import AttentionInterface, DynamicCache, DynamicLayer
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.models.llama import modeling_llama
 
 from tests.hf.helpers import TOKENS, all_logits, close, rows_for
 from tests.models import tiny
@@ -52,10 +54,20 @@ def test_logits_are_those_of_torchs_own_paths(family, onednn, monkeypatch):
 
 def test_the_model_is_unchanged_and_no_weight_is_copied(onednn):
     model = tiny.build("smolvlm")
-    before = [(type(each), dict(vars(each))) for each in model.modules()]
+
+    def state():
+        parts = (*model.modules(), *(each.config for each in model.modules() if hasattr(each, "config")))
+        return [
+            (type(each), {name: dict(v) if isinstance(v, dict) else v for name, v in vars(each).items()})
+            for each in parts
+        ]
+
+    model.model.text_model.layers[0].self_attn.config = model.config  # one with configs inside it
+    model.model.text_model.layers[0].mlp.act_fn = torch.nn.Tanh()
+    before = state()
     clone = sped_up(model)
     generate(model, METHOD, **tiny.inputs("smolvlm"), max_new_tokens=2)
-    assert before == [(type(each), vars(each)) for each in model.modules()]
+    assert before == state()
     assert clone is not model and set(map(id, clone.parameters())) == set(map(id, model.parameters()))
 
 
@@ -74,6 +86,83 @@ def test_a_part_that_the_user_changed_is_still_called(part, how, onednn):
     else:
         module.forward = changed.model.get_submodule(part).forward
     close(two_steps(model, inputs), two_steps(changed, inputs))
+
+
+def halved(function):
+    @functools.wraps(function)
+    def patched(*arguments, **named):
+        output = function(*arguments, **named)
+        return (output[0] / 2, *output[1:]) if isinstance(output, tuple) else output / 2
+
+    return patched
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        "text_model.layers.0",
+        "text_model.layers.0.self_attn",
+        "text_model.layers.0.mlp",
+        "text_model.layers.0.mlp.act_fn",
+        "text_model.layers.0.mlp.up_proj",
+        "text_model.layers.0.input_layernorm",
+        "vision_model.encoder.layers.0.mlp.activation_fn",
+        "apply_rotary_pos_emb",
+        "rotate_half",
+        "sdpa",
+        "a gated network",
+        "a hook on every module",
+    ],
+)
+def test_code_that_a_library_replaced_for_every_model_still_runs(part, onednn, monkeypatch, request):
+    model, inputs = tiny.model("smolvlm"), tiny.inputs("smolvlm")
+    unchanged = Streams(model, METHOD, **inputs).logits()
+    if "." in part:
+        kind = type(model.model.get_submodule(part))
+        monkeypatch.setattr(kind, "forward", halved(kind.forward))
+    elif part == "sdpa":
+        monkeypatch.setitem(AttentionInterface._global_mapping, part, halved(sdpa_attention_forward))
+    elif part == "a gated network":
+        kind = type(model.model.vision_model.encoder.layers[0].mlp)
+        monkeypatch.setattr(kind, "forward", lambda s, x: s.fc2((h := s.fc1(x)) * s.activation_fn(h)))
+    elif part == "a hook on every module":
+        hook = torch.nn.modules.module.register_module_forward_hook(
+            lambda module, _, output: output / 2 if isinstance(module, modeling_llama.LlamaMLP) else None
+        )
+        request.addfinalizer(hook.remove)
+    else:
+        monkeypatch.setattr(modeling_llama, part, halved(getattr(modeling_llama, part)))
+    own = model(**inputs).logits[:, -1]
+    assert (own - unchanged).abs().max() > 0.01
+    close(Streams(model, METHOD, **inputs).logits(), own)
+
+
+def test_a_hook_in_the_language_model_gets_the_users_own_module(onednn):
+    model, inputs, called = tiny.build("smolvlm"), tiny.inputs("smolvlm"), []
+    layers = model.model.text_model.layers
+    watched = [layers[0], layers[1].mlp.up_proj]
+    for module in watched:
+        module.register_forward_hook(lambda module, *_: called.append(module))
+    Streams(model, METHOD, **inputs).logits()
+    assert called == watched
+
+
+def test_a_later_turn_sees_the_model_as_it_is_then(onednn):
+    model, inputs, cache, calls = tiny.build("smolvlm"), tiny.inputs("smolvlm"), DynamicCache(), []
+    ids = generate(model, METHOD, **inputs, max_new_tokens=2, past_key_values=cache)
+    model.model.text_model.layers[0].mlp.register_forward_hook(lambda *_: calls.append(1))
+    ids = torch.cat([ids, TOKENS], 1)
+    inputs |= {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    generate(model, METHOD, **inputs, max_new_tokens=1, past_key_values=cache)
+    assert calls
+
+
+def test_float64_keeps_its_precision(onednn):
+    torch.manual_seed(0)
+    states, module = torch.randn(3, 1, 2, 23, 8, dtype=torch.float64), torch.nn.Module()
+    module.is_causal = True
+    ours, own = (f(module, *states, None)[0] for f in (attention.attend, sdpa_attention_forward))
+    torch.testing.assert_close(ours, own, rtol=0, atol=1e-12)
 
 
 def test_autocast_runs_as_it_does_in_the_model(onednn):
@@ -120,3 +209,28 @@ def test_a_cache_grows_in_place_and_is_returned_as_transformers_own():
     assert sum(map(int.__ne__, places, places[1:])) == 3
     close(streams.logits(), tiny.uncached_logits(model, inputs, TOKENS[:, :1].expand(1, 40)))
     assert {type(layer) for layer in streams.base_cache().layers} == {DynamicLayer}
+
+
+def test_a_compiled_layer_fills_the_cache():
+    model, inputs = tiny.build("llava"), tiny.inputs("llava")
+    expected = tiny.uncached_logits(model, inputs, TOKENS[:, :2])
+    torch.compiler.reset()
+    model.model.language_model.layers[0].self_attn.compile(backend="aot_eager", dynamic=False)
+    streams = Streams(model, METHOD, **inputs)
+    for token in TOKENS[0, :2]:
+        streams.logits()
+        streams.advance(token[None])
+    close(streams.logits(), expected)
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, functools.partial(torch.autocast, "cpu")])
+def test_a_cache_goes_on_outside_the_mode_that_filled_it(mode):
+    model, inputs = tiny.model("qwen2_vl"), tiny.inputs("qwen2_vl")
+    with mode():
+        streams = Streams(model, METHOD, **inputs)
+        streams.logits()
+    streams.advance(TOKENS[:, 0])
+    expected = tiny.uncached_logits(model, inputs, TOKENS[:, :1])
+    torch.testing.assert_close(
+        streams.logits(), expected, rtol=0, atol=2e-4 if mode is torch.inference_mode else 0.3
+    )

@@ -442,6 +442,9 @@ def deferred(monkeypatch):
     monkeypatch.setattr(torch, "Event", lambda **_: SimpleNamespace(record=int, synchronize=int))
 
 
+STOCK_LOOP = {"do_sample": True, "top_k": 1}  # greedy, but not in our own loop, which defers nothing
+
+
 @pytest.mark.parametrize("family", ["llava", "gemma3", "instructblip_t5"])
 def test_a_deferred_stop_check_leaves_no_extra_step(family, request):
     model, inputs = tiny.model(family), tiny.inputs(family)
@@ -451,8 +454,10 @@ def test_a_deferred_stop_check_leaves_no_extra_step(family, request):
         trace, streams = [], Streams(model, METHOD, **inputs)
         output = generate(model, METHOD, **inputs, **FULL, eos_token_id=end, trace=trace)
         cache = list(output.values())[-1]
-        generate_from(streams, max_new_tokens=6, eos_token_id=end)
-        counts = torch.tensor([len(trace), cache.get_seq_length(), streams.steps])
+        streamed = []
+        streamer = SimpleNamespace(put=streamed.append, end=int)
+        generate_from(streams, max_new_tokens=6, eos_token_id=end, streamer=streamer, **STOCK_LOOP)
+        counts = torch.tensor([len(trace), cache.get_seq_length(), streams.steps, *streamed[1:]])
         return counts, scores(output).exp(), streams.logits()
 
     expected = run()

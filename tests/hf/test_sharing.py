@@ -7,7 +7,8 @@ import torch
 
 from tests.hf.helpers import TOKENS, all_logits, close
 from tests.models import processors, tiny
-from valid_ext import Method, Reference, Streams, VaLiD, generate, parse_method
+from valid_ext import ICD, Method, Reference, Streams, Tap, VaLiD, generate, parse_method
+from valid_ext.errors import InputError
 from valid_ext.evaluation.runs import sharing
 from valid_ext.hf import schedule
 
@@ -42,12 +43,17 @@ class LastPatches(Reference):
         return features
 
 
-class Partly(Method):
+@dataclass(frozen=True)
+class Listed(Method):
+    listed: tuple
+
     def references(self):
-        return (LastPatches(),)
+        return self.listed
 
 
-@pytest.mark.parametrize("method", [VaLiD([1, 2]), Partly()], ids=["taps", "part of the image"])
+@pytest.mark.parametrize(
+    "method", [VaLiD([1, 2]), Listed((LastPatches(),))], ids=["taps", "part of the image"]
+)
 @pytest.mark.parametrize("family", ["llava", "smolvlm", "qwen3_vl", "gemma3", "paligemma"])
 def test_references_take_the_text_before_an_image_from_the_base(family, method, monkeypatch):
     config = tiny.CONFIGS[family]()
@@ -103,9 +109,10 @@ def test_methods_share_the_vision_pass_and_the_bases_prompt(family, repeats, mon
         clock[0] += 100
         return pipeline.streams(method, photos, questions)
 
-    expected = [all_logits(start(method)) for method in methods]
     block = pipeline.model.get_submodule(pipeline.architecture.tower.blocks)[0]
     with block.register_forward_hook(lambda *_: passes.append(1)):
+        expected = [all_logits(start(method)) for method in methods]
+        passes.clear()
         monkeypatch.setattr(sharing.time, "perf_counter", lambda: clock[0])
         shared, began = sharing.SharedStart(start, methods), clock[0]
         for method, logits in zip(methods, expected, strict=True):
@@ -116,3 +123,62 @@ def test_methods_share_the_vision_pass_and_the_bases_prompt(family, repeats, mon
             streams.logits()
     assert len(passes) == 2  # the photos, and VCD's noisy ones
     assert clock[0] - began == 100 and shared.saved == 100 * (len(methods) - 1)
+
+
+def test_another_method_is_refused_if_what_it_needs_is_gone():
+    pipeline = processors.pipeline("llava")
+
+    def start(text):
+        return pipeline.streams(parse_method(text), [processors.photo(1)], ["Is there a dog?"])
+
+    woken = start("valid(layers=[1,2])")
+    woken.layer_logits()
+    for streams, method in (
+        (start("plain"), VaLiD([1])),
+        (start("plain"), ICD()),
+        (start("valid(layers=[1])"), VaLiD([2])),
+        (woken, VaLiD([1])),
+    ):
+        with pytest.raises(InputError, match="start new streams"):
+            streams.with_method(method)
+
+
+def test_changing_what_was_returned_changes_nothing_else():
+    streams = Streams(tiny.model("llava"), VaLiD([1, 2]), policy="joint", **tiny.inputs("llava"))
+    expected = all_logits(streams)
+    for logits in streams.step():
+        logits /= 2
+    assert torch.equal(all_logits(streams), expected)
+
+
+@dataclass(frozen=True)
+class Blanked(Reference):
+    """Hides part of the photo, or of layer 2, by writing on what it is given or on a copy."""
+
+    in_place: bool
+
+    def vision_layers(self):
+        return (2,)
+
+    def change_features(self, layers):
+        features = layers[2] if self.in_place else layers[2].clone()
+        features[..., :8, :] = 0
+        return features
+
+
+class BlankedPhoto(Reference):
+    def change_photo(self, photo):
+        photo.paste(0, (0, 0, photo.width, photo.height // 2))
+        return photo
+
+
+@pytest.mark.parametrize("family", ["llava", "smolvlm", "internvl"])
+def test_a_reference_may_write_on_what_it_is_given(family):
+    pipeline, photo = processors.pipeline(family), processors.photo(1).copy()
+    before = photo.tobytes()
+    ours, expected = (
+        all_logits(pipeline.streams(Listed((Blanked(in_place), Tap(2), BlankedPhoto())), [photo], ["A dog?"]))
+        for in_place in (True, False)
+    )
+    assert torch.equal(ours, expected)
+    assert photo.tobytes() == before

@@ -106,6 +106,11 @@ def test_failed_tries_end_the_answer_but_never_leave_it_empty(tries):
         assert (" ".join(made.tokens), made.released) == (expected, 3)
 
 
+def test_parts_and_stuff_are_not_checked():
+    made = draft("A man rests his hand on a table of wood .")
+    assert [thing.name for thing in made.things()] == ["man", "table"]
+
+
 def test_a_yes_or_no_is_neither_changed_nor_added():
     assert draft("Yes , a dog and a cat .").things() == []
     assert [

@@ -3,9 +3,9 @@
 from typing import Any, Self
 
 from valid_ext.hf.generation import generate
-from valid_ext.hf.streams import as_method
 from valid_ext.hf.wrappers import unwrap
 from valid_ext.methods import Method
+from valid_ext.methods.syntax import as_method
 from valid_ext.vision.architecture import find_architecture
 
 

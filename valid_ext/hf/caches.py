@@ -26,6 +26,8 @@ class _RoomyLayer(DynamicLayer):
     values: Any
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
+        if torch.compiler.is_compiling():  # a graph cannot write past the end of a view
+            return super().update(key_states, value_states)
         if not self.is_initialized:
             self.lazy_initialization(key_states, value_states)
         self.keys, self.values = _extended(self.keys, key_states), _extended(self.values, value_states)
@@ -36,7 +38,8 @@ def _extended(old: Any, new: Tensor) -> Tensor:
     """`old` and then `new`, `[rows, heads, columns, width]`. The room is what `old`'s strides step over."""
     rows, heads, count, width = new.shape
     held = old.shape[2] if old.ndim == 4 else 0
-    if held and old.stride(1) >= (held + count) * width:
+    fits = held and old.stride(1) >= (held + count) * width and old.dtype is new.dtype
+    if fits and (torch.is_inference_mode_enabled() or not old.is_inference()):
         whole = old.as_strided((rows, heads, held + count, width), old.stride())
     else:
         whole = new.new_empty(rows, heads, held + count + _ROOM, width).narrow(2, 0, held + count)

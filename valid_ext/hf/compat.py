@@ -21,12 +21,16 @@ _ONEDNN_ACTIVATIONS: dict[str, tuple[str, list[float], str]] = {
 }
 
 
+def _is_engines(hook: Any) -> bool:
+    """transformers' hooks collect hidden states, and ours take early exits."""
+    return str(getattr(hook, "__module__", "")).startswith(("transformers.", "valid_ext."))
+
+
 def drop_users_hooks(modules: Iterable[nn.Module]) -> None:
-    """transformers' own stay, since they collect hidden states."""
     for module in modules:
         module._forward_pre_hooks.clear()
         for key, hook in list(module._forward_hooks.items()):
-            if not getattr(hook, "__module__", "").startswith("transformers."):
+            if not _is_engines(hook):
                 del module._forward_hooks[key]
 
 
@@ -50,14 +54,18 @@ def uncompiled(model: Any) -> Any:
     return getattr(model, "_orig_mod", model)
 
 
-def runs_its_own_way(module: nn.Module) -> bool:
-    """Whether it is compiled, or has a forward that is not its class's."""
-    return module._compiled_call_impl is not None or "forward" in vars(module)
-
-
 def is_watched(module: nn.Module) -> bool:
-    """Whether anything but its class's forward sees a call of it."""
-    return bool(module._forward_hooks or module._forward_pre_hooks) or runs_its_own_way(module)
+    """Whether it is compiled, or has a forward or a hook that comes from the user."""
+    if module._compiled_call_impl is not None or "forward" in vars(module):
+        return True
+    every = nn.modules.module
+    hooks = (
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        every._global_forward_hooks,
+        every._global_forward_pre_hooks,
+    )
+    return any(hooks) and not all(_is_engines(hook) for each in hooks for hook in each.values())
 
 
 def onednn_linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, then: str = "") -> Tensor:
@@ -85,7 +93,7 @@ def attention_of(config: Any) -> str:
 
 def with_attention(config: Any, name: str) -> Any:
     own = copy.copy(config)
-    own._attn_implementation = name
+    own._attn_implementation_internal = name  # the property would also change the configs inside it
     return own
 
 

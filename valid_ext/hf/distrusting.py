@@ -8,7 +8,7 @@ from PIL import Image
 from valid_ext.errors import InputError
 from valid_ext.hf.questioning import AfterImages, Ask, Questioner, pipeline_to_ask
 from valid_ext.hf.wrappers import unwrap
-from valid_ext.methods import MaskOnly
+from valid_ext.methods.mask import PLAIN
 from valid_ext.things import find_things
 from valid_ext.vision.architecture import Tower
 
@@ -32,15 +32,15 @@ def distrust(
         raise InputError(f"photo must be a PIL image or a list of them, not {photo!r:.60}")
     if not isinstance(answer, str):
         raise InputError(f"answer must be one text, not {answer!r:.60}")
-    pipeline, plain = pipeline_to_ask(unwrap(model), processor, tower), MaskOnly(0.0)
+    pipeline = pipeline_to_ask(unwrap(model), processor, tower)
     things = find_things(answer)
     if not things:
         return []
-    streams = pipeline.streams(plain, [photos], [things[0].question])
+    streams = pipeline.streams(PLAIN, [photos], [things[0].question])
     after_images = AfterImages(pipeline, streams)
 
     def afresh(rows: list[int], questions: list[str]) -> Any:
-        return pipeline.streams(plain, [photos] * len(rows), questions)
+        return pipeline.streams(PLAIN, [photos] * len(rows), questions)
 
     ask: Ask = after_images if after_images.sound else afresh
     scores = Questioner(pipeline, ask, streams.prompt_ids().shape[1]).distrust(

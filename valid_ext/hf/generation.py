@@ -11,10 +11,11 @@ from transformers import Cache
 from valid_ext.errors import InputError
 from valid_ext.hf import compat
 from valid_ext.hf.adapter import Adapter
-from valid_ext.hf.streams import Streams, as_method
+from valid_ext.hf.streams import Streams
 from valid_ext.hf.trace import Step
 from valid_ext.hf.wrappers import unwrap
 from valid_ext.methods import Method, Verify
+from valid_ext.methods.syntax import as_method
 from valid_ext.vision.architecture import Tower, language_model_of
 
 _REFUSED = (

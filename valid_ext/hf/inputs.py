@@ -1,5 +1,6 @@
 """Checks a processor's output, and pads it as decoding needs."""
 
+import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -39,7 +40,7 @@ class Sources:
 
     def changed_pixels(self, change: Callable[[Any], Any], original: Tensor) -> Tensor:
         def each(photos: Any) -> Any:
-            return list(map(each, photos)) if isinstance(photos, list | tuple) else change(photos)
+            return list(map(each, photos)) if isinstance(photos, list | tuple) else change(copy.copy(photos))
 
         pixels = self.preprocess(each(self.images))["pixel_values"]
         if pixels.shape != original.shape:

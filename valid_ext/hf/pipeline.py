@@ -7,7 +7,6 @@ from itertools import groupby
 from typing import Any, Self
 
 import torch
-from torch.nn.utils.rnn import pad_sequence
 
 from valid_ext.errors import InputError
 from valid_ext.hf.caches import shortest_window
@@ -19,7 +18,7 @@ from valid_ext.hf.prompts import TOKEN_TYPES
 from valid_ext.hf.streams import Streams
 from valid_ext.hf.templates import Message, question_messages, render
 from valid_ext.hf.tiling import splitting_options
-from valid_ext.hf.transcript import common_start
+from valid_ext.hf.transcript import as_batch, common_start
 from valid_ext.methods import Method
 from valid_ext.vision.architecture import Architecture, Tower, find_architecture, language_model_of
 
@@ -192,7 +191,7 @@ class Pipeline:
         rows = {id(photo): row for row, photo in enumerate(distinct)}
         streams = self._start(method, distinct, texts, inputs, options)
         streams.select([rows[id(photo)] for photo in photos])
-        streams.append(pad_sequence(ends, True), pad_sequence([torch.ones_like(end) for end in ends], True))
+        streams.append(*as_batch(ends))
         return streams
 
     def answers(self, streams: Streams, *, keep: Sequence[str] = (), **settings: Any) -> list[str]:

@@ -1,5 +1,9 @@
 """Where each of a method's references gets its logits."""
 
+from torch import Tensor
+
+from valid_ext.hf.batch import StreamId
+from valid_ext.hf.transfers import indices
 from valid_ext.methods import Method
 from valid_ext.methods.reference import check_exits
 from valid_ext.vision.architecture import Architecture
@@ -22,3 +26,12 @@ class StreamPlan:
         places = {None: 0} | {each: i for i, each in enumerate(self.exits, 1)}
         # Each reference's stream, and its place among that stream's logits.
         self.slots = [(own.get(r, 0), places[r.early_exit()]) for r in references]
+
+    def layer_logits(self, logits: Tensor, place: dict[StreamId, int], rows: int) -> Tensor:
+        """`[rows, L, V]`, from each stream's `place` in `logits`. The base stands in for one with none."""
+        each, size = logits.shape[1:]
+        index = tuple(
+            place.get((row, stream), row) * each + i for row in range(rows) for stream, i in self.slots
+        )
+        chosen = logits.flatten(0, 1).index_select(0, indices(index, logits.device))
+        return chosen.view(rows, len(self.slots), size)

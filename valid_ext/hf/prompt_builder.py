@@ -16,16 +16,10 @@ from valid_ext.hf.inputs import Sources, with_instruction
 from valid_ext.hf.prompts import TOKEN_TYPES, Prompt, pad_left
 from valid_ext.methods import Reference
 from valid_ext.vision.alignment import align
-from valid_ext.vision.architecture import (
-    Architecture,
-    decoder_path,
-    earlier_stages,
-    image_marks,
-    language_model_of,
-)
+from valid_ext.vision.architecture import Architecture, decoder_path, image_marks, language_model_of
 from valid_ext.vision.pixels import change_images
 from valid_ext.vision.repeats import Repeats
-from valid_ext.vision.taps import Recording
+from valid_ext.vision.taps import Recording, rewired_paths
 
 _UNDERSTOOD = {"inputs_embeds", "attention_mask", "position_ids", "visual_pos_masks", "per_layer_inputs"}
 
@@ -85,11 +79,8 @@ class PromptBuilder:
         self.inputs = inputs
         self._has_images = "pixel_values" in self.inputs
         self._take(references, opening)
-        layers = {architecture.check(layer) for each in references for layer in each.vision_layers()}
         self._positions = self._positions_for(self.inputs)
-        self.base, self._recording = self._record(
-            self.inputs, layers | ({self._tower.standard} if self._instructed else set())
-        )
+        self.base, self._recording = self._record(self.inputs, set(map(architecture.check, self._needed())))
 
     def _take(self, references: Sequence[Reference], opening: bool) -> None:
         if self._has_images and any(each.overrides("change_photo") for each in references):
@@ -99,10 +90,20 @@ class PromptBuilder:
         self._instructed = {text: with_instruction(self.inputs, text, processor) for text in texts}
         self.width = max(each["input_ids"].shape[1] for each in (self.inputs, *self._instructed.values()))
 
+    def _needed(self) -> set[int]:
+        """The vision layers from which the references' prompts are made."""
+        layers = {layer for each in self.references for layer in each.vision_layers()}
+        return layers | ({self._tower.standard} if self._instructed else set())
+
     def for_references(self, references: Sequence[Reference]) -> Self:
-        """For others that open a conversation, and need nothing that was not kept."""
+        """For others that open a conversation."""
         clone = copy.copy(self)
         clone._take(references, True)
+        lacking = clone._needed() - (self._recording.layers if self._recording else set())
+        if lacking and self._has_images:
+            raise InputError(
+                f"this method needs vision layer {min(lacking)}, which was not kept: start new streams"
+            )
         return clone
 
     def prompt(self, reference: Reference) -> Prompt:
@@ -154,8 +155,7 @@ class PromptBuilder:
     def _copy(self) -> Any:
         tower = self._tower
         # The blocks whole, since transformers installs hooks all through them.
-        paths = [tower.norm or tower.blocks, *earlier_stages(self._model, tower)]
-        return _stopping(self._model, self._decoder, paths, [tower.blocks])
+        return _stopping(self._model, self._decoder, rewired_paths(self._model, tower), [tower.blocks])
 
     def _record(self, inputs: dict[str, Any], layers: set[int]) -> tuple[Prompt, Recording | None]:
         model, repeats = self._copy(), Repeats()

@@ -6,12 +6,11 @@ from typing import Any
 
 import torch
 from PIL import Image
-from torch.nn.utils.rnn import pad_sequence
 
 from valid_ext.errors import InputError
 from valid_ext.hf.pipeline import Pipeline
 from valid_ext.hf.streams import Streams
-from valid_ext.hf.transcript import common_start
+from valid_ext.hf.transcript import as_batch, common_start
 from valid_ext.hf.yes_no import YesOrNo
 from valid_ext.reasoning import final_answer
 from valid_ext.things import Thing
@@ -102,5 +101,5 @@ class AfterImages:
             same = common_start(self._usual, tokens)
             texts.append(torch.tensor((self._tail[: same - len(self._usual)] + tokens[same:])[held:]))
         fork = start.fork(rows)
-        fork.append(pad_sequence(texts, True), pad_sequence([torch.ones_like(text) for text in texts], True))
+        fork.append(*as_batch(texts))
         return fork

@@ -21,9 +21,7 @@ class LanguageModelRunner:
 
     def __init__(self, model: Any, exits: Sequence[tuple[int, bool]] = ()) -> None:
         self.module, self.exits = language_model_of(model), exits
-        self._forward = self.one_token_forward = sped_up(
-            with_exits(self.module, exits) if exits else self.module
-        )
+        self.refresh()
         self.config = self.module.config
         caches.require_movable(self.module)
         self._parameters = parameters = inspect.signature(self.module.forward).parameters
@@ -31,7 +29,15 @@ class LanguageModelRunner:
         self.cache_name = "cache" if "cache" in parameters else "past_key_values"
         self._last_only = {"logits_to_keep": 1 + len(exits)} if "logits_to_keep" in parameters else {}
         self.static_length: int | None = None
-        self.compiled = False
+        self._compiled_step: Any = None
+
+    def refresh(self) -> None:
+        """Take the model as it is now. A copy of its modules sees no hook or adapter that came later."""
+        self._forward = sped_up(with_exits(self.module, self.exits) if self.exits else self.module)
+
+    @property
+    def compiled(self) -> bool:
+        return self._compiled_step is not None
 
     @functools.cached_property
     def window(self) -> float:
@@ -48,14 +54,13 @@ class LanguageModelRunner:
         config = generation_config or GenerationConfig()
         self.static_length = max(length, getattr(config, "max_cache_len", None) or 0)
         arguments = {self.cache_name: caches.new_cache(self.config, self.static_length)}
-        self.compiled = not self.exits and compat.would_compile(self.module, arguments, config)
-        if self.compiled:
-            self.one_token_forward = self.module.get_compiled_call(config.compile_config)
+        if not self.exits and compat.would_compile(self.module, arguments, config):
+            self._compiled_step = self.module.get_compiled_call(config.compile_config)
 
     def __call__(self, ids: Tensor, cache: Any, deepstack: Tensor | None = None, **inputs: Any) -> Tensor:
         """The logits at the last position, `[streams, 1 + exits, V]`: the model's own, then each exit's."""
         first = "inputs_embeds" in inputs
-        forward = self._forward if first or ids.shape[1] > 1 else self.one_token_forward
+        forward = self._compiled_step if self.compiled and not first and ids.shape[1] == 1 else self._forward
         if (positions := inputs.get("position_ids")) is not None and positions.ndim == 3:
             inputs["position_ids"] = positions.movedim(-1, 0)
         extra = {}  # for the decoder, where the model's forward has no such argument

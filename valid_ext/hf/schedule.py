@@ -2,23 +2,39 @@
 
 import copy
 import functools
-from collections.abc import Collection, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, Self, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from valid_ext.hf import caches
 from valid_ext.hf.batch import StreamBatch, StreamId
-from valid_ext.hf.prompts import gather, shared_start, widen
+from valid_ext.hf.prompts import gather, pad_left, shared_start, widen, without_last
 from valid_ext.hf.runner import LanguageModelRunner
 from valid_ext.hf.stream_prompts import StreamPrompts, TurnPrompts
-from valid_ext.hf.transcript import Transcript
+from valid_ext.hf.transcript import Transcript, as_batch, common_start, real_tokens
 
 # References prefill in groups of this many tokens, or of the batch if that is more, to bound the activations.
 _PREFILL_TOKENS = 1024
 # A prompt read in two parts needs an attention mask, which costs more than a smaller share of it saves.
 _LEAST_SHARED = 1 / 20
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+
+def _recovering(function: _Function) -> _Function:
+    """An interrupt or a lack of memory can leave caches half written. Drop them, to be computed again."""
+
+    @functools.wraps(function)
+    def guarded(self: "Schedule", *arguments: Any, **named: Any) -> Any:
+        try:
+            return function(self, *arguments, **named)
+        except BaseException:
+            self.drop_caches()
+            raise
+
+    return cast(_Function, guarded)
 
 
 class Schedule:
@@ -49,6 +65,15 @@ class Schedule:
     def _width(self) -> int:
         return self.prompts.width + len(self.transcript)
 
+    def add(self, tokens: Tensor, mask: Tensor | None) -> int:
+        """Add tokens for the streams to read when they next run. Returns how many columns that is."""
+        tokens, mask = self.transcript.tidy(tokens, mask)
+        self.transcript.add(tokens, mask)
+        if self.transcript.close_gaps():
+            self.drop_caches()
+        return tokens.shape[1]
+
+    @_recovering
     def run_base(self, beside: Sequence[int] = ()) -> Tensor:
         """Bring the base up to date, starting it `beside` these streams. Returns the first batch's logits."""
         padded = self.transcript.padded
@@ -65,6 +90,7 @@ class Schedule:
         self._catch_up(self.batches[0])
         return self.batches[0].logits
 
+    @_recovering
     def wake(self, wanted: list[StreamId], apart: bool) -> None:
         """Bring these references up to date. They then run with the base, unless they are kept `apart`."""
         base, *others = self.batches
@@ -82,6 +108,7 @@ class Schedule:
         host.absorb(woken)
         self.batches = [base, *resting, *[host] * apart]
 
+    @_recovering
     def pause(self, rows: Collection[int]) -> None:
         """Set these rows' references aside, with their caches."""
         for batch in list(self.batches):
@@ -95,7 +122,7 @@ class Schedule:
         """The logits of the streams that are up to date, and each one's place among them."""
         batches = [batch for batch in self.batches if batch.read == len(self.transcript)]
         place = {each: i for i, each in enumerate(each for batch in batches for each in batch.ids)}
-        return functools.reduce(lambda a, b: torch.cat([a, b]), (batch.logits for batch in batches)), place
+        return torch.cat([batch.logits for batch in batches]) if batches[1:] else batches[0].logits, place
 
     def start(self, ids: list[StreamId]) -> StreamBatch:
         """Prefill streams, once for each prompt among them, and bring them up to date."""
@@ -128,6 +155,7 @@ class Schedule:
     def _catch_up(self, batch: StreamBatch) -> None:
         batch.catch_up(self.transcript.tokens, self.transcript.mask, self.transcript.padded > 0)
 
+    @_recovering
     def selected(self, rows: list[int], share: bool) -> Self:
         """For these rows. It takes over this one's caches, unless the two are to `share` the work done."""
         new = copy.copy(self)
@@ -148,6 +176,7 @@ class Schedule:
                 new.batches.append(batch)
         return new
 
+    @_recovering
     def follow(self, rows: Tensor) -> None:
         """Have each row go on from another with the same prompt and streams, all in the one batch."""
         self.transcript.follow(rows)
@@ -162,6 +191,16 @@ class Schedule:
             new.drop_caches()
         return new
 
+    def shortened(self, counts: Tensor) -> "Schedule":
+        """For each row's base alone, with its prompt less so many of its last tokens and no text."""
+        text = self.transcript
+        kept = without_last(text.prompts(), counts)
+        return Schedule(
+            LanguageModelRunner(self.runner.module) if self.runner.exits else self.runner,
+            self.prompts.base_alone(text.origins, counts),
+            Transcript(kept["input_ids"], kept["attention_mask"], text.pad),
+        )
+
     @property
     def _can_move_columns(self) -> bool:
         """A full sliding window or a recurrent state has lost columns, and a T5 takes distances from them."""
@@ -172,6 +211,7 @@ class Schedule:
     def _can_share_text(self) -> bool:
         return self._causal and self._can_move_columns and not self._gaps
 
+    @_recovering
     def keep(self, counts: Tensor) -> None:
         """Keep the first so many tokens of each row. A token must be added to each before the next run."""
         if (self.transcript.mask.sum(1) <= counts).all():
@@ -182,8 +222,22 @@ class Schedule:
         for batch in self.batches:
             batch.forget(self.transcript.mask)
 
-    def read_turn(self, turn: TurnPrompts, whole: Transcript) -> None:
-        """Add a turn with images, which makes `whole` the rows' prompts."""
+    def rewrite(self, count: int, tokens: Tensor, mask: Tensor) -> None:
+        """Replace the last `count` columns, which hold no padding. What agrees stays in the caches."""
+        text = self.transcript
+        start, end = len(text) - count, text.answer_start - count + tokens.shape[1]
+        wanted = real_tokens(tokens, mask)
+        kept = list(map(common_start, text.tokens[:, start:].tolist(), wanted))
+        self.keep(text.mask[:, :start].sum(1) + text.mask.new_tensor(kept))
+        self.add(*as_batch([tokens.new_tensor(row[n:]) for row, n in zip(wanted, kept, strict=True)]))
+        text.start_answer_at(end)
+
+    @_recovering
+    def read_turn(self, turn: TurnPrompts, inputs: dict[str, Any]) -> None:
+        """Add a turn with images. All the text up to its end becomes the rows' prompts."""
+        text = self.transcript.whole()
+        text = {name: torch.cat([value, inputs[name].to(value)], 1) for name, value in text.items()}
+        ids, mask = pad_left(text, text["attention_mask"]).values()
         prompts = self.prompts.followed_by(self.transcript, turn)
         parts = [gather([(turn[stream], row) for row, stream in batch.ids]) for batch in self.batches]
         gaps = self._gaps or self._folded < self.transcript.padded
@@ -194,12 +248,8 @@ class Schedule:
             self._catch_up(batch)
             batch.read_prompt(part)
             batch.read = 0
-        self.prompts, self.transcript, self._folded, self._gaps = (
-            prompts,
-            whole,
-            0,
-            gaps and bool(self.batches),
-        )
+        self.prompts, self.transcript = prompts, Transcript(ids, mask, self.transcript.pad)
+        self._folded, self._gaps = 0, gaps and bool(self.batches)
 
     def use_cache(self, new_tokens: int | None, generation_config: Any = None) -> None:
         """A static cache with room for so many more tokens, or with None a dynamic one."""

@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from torch import Tensor
 
+from valid_ext.errors import InputError
 from valid_ext.hf.prompt_builder import PromptBuilder, embed_text
 from valid_ext.hf.prompts import Prompt, extend, gather, join, widen, without_last
 from valid_ext.hf.transcript import Transcript
@@ -47,10 +48,12 @@ class StreamPrompts:
         return longer
 
     def for_references(self, references: Sequence[Reference]) -> "StreamPrompts":
-        """Of a first turn whose own references' prompts have not been made."""
-        assert self._earlier is None and isinstance(self._last, TurnPrompts) and self._last.builder
-        turn = TurnPrompts(self._last.builder.for_references(references))
-        return StreamPrompts(turn, self._model, self._text_type)
+        builder = self._last.builder if isinstance(self._last, TurnPrompts) else None
+        if builder is None or self._earlier is not None:
+            raise InputError(
+                "the method cannot change once references have run or images were added: start new streams"
+            )
+        return StreamPrompts(TurnPrompts(builder.for_references(references)), self._model, self._text_type)
 
     def base_alone(self, origins: Sequence[int], counts: Tensor) -> Self:
         """With only the base's prompts of these numbers, each less so many of its last tokens."""

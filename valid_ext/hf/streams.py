@@ -1,56 +1,30 @@
 """The stream engine: a model, its inputs and a method become `(logits, layer_logits)`, step by step."""
 
 import copy
-import functools
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, Self, TypeVar, cast
+from collections.abc import Collection, Sequence
+from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from valid_ext.errors import InputError
 from valid_ext.hf import caches, faults
 from valid_ext.hf.inputs import Sources, tidy_inputs
 from valid_ext.hf.plan import StreamPlan
 from valid_ext.hf.prompt_builder import PromptBuilder
-from valid_ext.hf.prompts import pad_left, without_last
 from valid_ext.hf.runner import LanguageModelRunner
 from valid_ext.hf.schedule import Schedule
 from valid_ext.hf.stream_prompts import StreamPrompts, TurnPrompts
-from valid_ext.hf.transcript import Transcript, common_start, real_tokens
-from valid_ext.hf.transfers import indices
+from valid_ext.hf.transcript import Transcript, new_transcript
 from valid_ext.hf.turns import images_of, next_turn
 from valid_ext.hf.wrappers import unwrap
-from valid_ext.methods import MaskOnly, Method, Reference, VaLiD, parse_method
+from valid_ext.methods import Method, Reference
+from valid_ext.methods.mask import PLAIN
+from valid_ext.methods.syntax import as_method
 from valid_ext.vision.architecture import Tower, find_architecture
 
 POLICIES = ("wake", "joint", "lazy")
-
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
-
-def _recovering(function: _Function) -> _Function:
-    """An interrupt or a lack of memory can leave caches half written. Drop them, to be computed again."""
-
-    @functools.wraps(function)
-    def guarded(self: "Streams", *arguments: Any, **named: Any) -> Any:
-        try:
-            return function(self, *arguments, **named)
-        except BaseException:
-            self._schedule.drop_caches()
-            raise
-
-    return cast(_Function, guarded)
-
-
-def as_method(method: Method | str | None) -> Method:
-    if isinstance(method, str):
-        return parse_method(method, allow_import=True)
-    if not isinstance(method, Method | None):
-        raise InputError(f"method must be an object such as valid_ext.VaLiD(), or a name, not {method!r}")
-    return method or VaLiD()
 
 
 class Streams:
@@ -98,20 +72,13 @@ class Streams:
         # PaliGemma marks causal text with 1, and Gemma 3 its images.
         text_type = int(self.architecture.family.causal is False)
         prompts = StreamPrompts(TurnPrompts(builder), runner.module, text_type)
-        config = runner.module.generation_config
-        transcript = Transcript(
-            inputs["input_ids"], inputs["attention_mask"], max(config.pad_token_id or 0, 0)
-        )
+        transcript = new_transcript(runner.module, inputs["input_ids"], inputs["attention_mask"])
         self._schedule = Schedule(runner, prompts, transcript, bool(self.architecture.family.causal))
         self._images: dict[str, Any] | None = images_of(inputs)  # all that the rows have seen, if known
         self._branched = False  # whether rows were copied at the prompt's end, and have not answered since
         self._interrupted = False  # whether `step` took a token and never returned
         self.steps = 0  # tokens of the present answer
-        self._has_encoder = runner.config.is_encoder_decoder
-        if self._has_encoder:
-            start = config.decoder_start_token_id
-            start = runner.config.decoder_start_token_id if start is None else start
-            self._add(transcript.tokens.new_full((len(self),), start), None)
+        self._two_way = self.architecture.family.causal is False or runner.config.is_encoder_decoder
 
     @property
     def references(self) -> tuple[Reference, ...]:
@@ -126,15 +93,16 @@ class Streams:
         return self._schedule.transcript
 
     @property
-    def _two_way(self) -> bool:
-        return self.architecture.family.causal is False or self._has_encoder
+    def device(self) -> torch.device:
+        """Where the rows' tokens are."""
+        return self._transcript.tokens.device
 
     def __len__(self) -> int:
         return len(self._transcript.origins)
 
     def text(self) -> dict[str, Tensor]:
         """`input_ids` and `attention_mask` of each row so far, with the padding on the left."""
-        return self._transcript.prompts() if self._has_encoder else self._transcript.whole()
+        return self._transcript.for_generate()
 
     def prompt_ids(self) -> Tensor:
         """Each row's prompt, which ends with the last turn that brought images."""
@@ -143,7 +111,7 @@ class Streams:
     @property
     def answer_start(self) -> int:
         """The column at which `generate_from`'s new tokens would start."""
-        return 1 if self._has_encoder else self.text()["input_ids"].shape[1]
+        return self._transcript.answer_start
 
     def step(self, tokens: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Take each row's generated token, if given, and return the next `logits` and `layer_logits`.
@@ -170,7 +138,7 @@ class Streams:
         """Add the answer's next tokens, `[rows]` or `[rows, count]`. Each column counts as a step."""
         if self._interrupted:
             raise InputError("the step that failed has taken its token: go on with `step()`, passing none")
-        self.steps += self._add(tokens, mask)
+        self.steps += self._schedule.add(tokens, mask)
         self._branched = False
 
     def append(
@@ -195,18 +163,9 @@ class Streams:
         if images_of(more):
             self._add_turn(tokens, mask, more, Sources(images, preprocess))
         else:
-            self._add(tokens, mask)
+            self._schedule.add(tokens, mask)
         self.steps = 0
 
-    def _add(self, tokens: Tensor, mask: Tensor | None) -> int:
-        tokens, mask = self._transcript.tidy(tokens, mask)
-        self._transcript.add(tokens, mask)
-        if self._has_encoder and self._transcript.padded and not self._transcript.mask.diff().ge(0).all():
-            self._schedule.drop_caches()  # a T5 takes distances from columns, so its padding goes first
-            self._transcript.close_gaps()
-        return tokens.shape[1]
-
-    @_recovering
     @torch.no_grad()
     def _add_turn(self, tokens: Tensor, mask: Tensor | None, more: dict[str, Any], sources: Sources) -> None:
         if self._two_way:
@@ -217,9 +176,7 @@ class Streams:
         builder = PromptBuilder(
             self.model, self.architecture, inputs, self._plan.distinct, sources, opening=False
         )
-        text = {name: torch.cat([value, inputs[name].to(value)], 1) for name, value in self.text().items()}
-        ids, mask = pad_left(text, text["attention_mask"]).values()
-        self._schedule.read_turn(TurnPrompts(builder), Transcript(ids, mask, self._transcript.pad))
+        self._schedule.read_turn(TurnPrompts(builder), inputs)
         self._use(self.method, len(self), True)
         self._images = None
 
@@ -242,21 +199,15 @@ class Streams:
         if self._two_way or not (turn := next_turn(text, seen, inputs, sources, image_token)):
             self._begin(inputs, sources)
             return
+        self.runner.refresh()
         self._schedule.keep(turn.kept)
         self.append(turn.tokens, turn.mask, **turn.images)
-        self._transcript.spare += self.answer_start - inputs["input_ids"].shape[1]
+        self._transcript.start_answer_at(inputs["input_ids"].shape[1])
         self._images, self._interrupted = images_of(inputs), False
 
     def rewrite(self, count: int, tokens: Tensor, mask: Tensor) -> None:
         """Replace the last `count` steps, which hold no padding. What agrees stays in the caches."""
-        text = self._transcript
-        start, width = len(text) - count, self.answer_start - count + tokens.shape[1]
-        wanted = real_tokens(tokens, mask)
-        kept = list(map(common_start, text.tokens[:, start:].tolist(), wanted))
-        self._schedule.keep(text.mask[:, :start].sum(1) + text.mask.new_tensor(kept))
-        rest = [tokens.new_tensor(row[n:]) for row, n in zip(wanted, kept, strict=True)]
-        self._add(pad_sequence(rest, True), pad_sequence([torch.ones_like(row) for row in rest], True))
-        text.spare += 0 if self._has_encoder else self.answer_start - width
+        self._schedule.rewrite(count, tokens, mask)
         self.steps, self._branched = self.steps + tokens.shape[1] - count, False
 
     def revise(self, counts: Sequence[int], tokens: Tensor) -> None:
@@ -269,13 +220,15 @@ class Streams:
         """The tokens of the last `count` steps."""
         return self._transcript.tokens[:, len(self._transcript) - count :]
 
-    @_recovering
-    @torch.no_grad()
     def logits(self) -> Tensor:
         """The base's next-token logits, `[rows, V]`."""
+        return self._run_base()[: len(self), 0].clone()  # the caller may write on them
+
+    @torch.no_grad()
+    def _run_base(self) -> Tensor:
         logits = self._schedule.run_base(self._plan.streams if self.policy == "joint" else ())
         self._interrupted = False
-        return logits[: len(self), 0]
+        return logits
 
     @property
     def sleeping(self) -> set[int]:
@@ -285,28 +238,17 @@ class Streams:
         running = Counter(row for batch in self._schedule.batches[:1] for row, stream in batch.ids if stream)
         return {row for row in range(len(self)) if running[row] < len(self._plan.streams)}
 
-    @_recovering
     @torch.no_grad()
     def layer_logits(self, contested: Tensor | list[int] | None = None) -> Tensor:
         """The references' next-token logits, `[rows, L, V]`.
 
         They are right for the rows that `contested` marks or lists, by default all.
         """
-        self.logits()
-        rows, slots = self._rows(contested), self._plan.slots
-        self._schedule.wake(
-            [(row, stream) for stream in self._plan.streams for row in rows], self.policy == "lazy"
-        )
-        logits, place = self._schedule.current()
-        each, size = logits.shape[1:]
-        index = tuple(
-            place.get((row, stream), row) * each + i for row in range(len(self)) for stream, i in slots
-        )
-        logits = logits.flatten(0, 1)
-        first = len(logits) - len(index)
-        in_order = index == tuple(range(first, len(logits)))
-        chosen = logits[first:] if in_order else logits.index_select(0, indices(index, logits.device))
-        return chosen.view(len(self), len(slots), size)
+        self._run_base()
+        rows = self._rows(contested)
+        wanted = [(row, stream) for stream in self._plan.streams for row in rows]
+        self._schedule.wake(wanted, apart=self.policy == "lazy")
+        return self._plan.layer_logits(*self._schedule.current(), len(self))
 
     @torch.no_grad()
     def glance(self, contested: Tensor | None = None) -> Tensor:
@@ -324,12 +266,10 @@ class Streams:
             return [row for row, marked in enumerate(contested.tolist()) if marked]
         return list(range(len(self))) if contested is None else contested
 
-    @_recovering
     def select(self, rows: Sequence[int] | Tensor) -> None:
         """Keep these rows, in this order and with any repeats: to drop finished rows, or follow beams."""
         self._select(rows, share=False)
 
-    @_recovering
     def follow_beams(self, rows: Tensor) -> None:
         """As `select`, where each row goes on from a beam of its own prompt."""
         if len(self._schedule.batches) != 1 or self.sleeping:
@@ -337,13 +277,13 @@ class Streams:
         else:  # no stream comes or goes, so the host need not know the rows
             self._schedule.follow(rows)
 
-    def with_method(self, method: Method) -> Self:
+    def with_method(self, method: Method | str) -> Self:
         """An independent copy for another method, of streams whose references have not yet run.
 
         The vision pass is not repeated, so this one's method must read every layer that the other does.
         """
         clone = copy.copy(self)
-        clone._use(method, len(self), self._plan.has_images)
+        clone._use(as_method(method), len(self), self._plan.has_images)
         same = clone._plan.exits == self._plan.exits
         runner = self.runner if same else LanguageModelRunner(self.model, clone._plan.exits)
         prompts = self._schedule.prompts.for_references(clone._plan.distinct)
@@ -352,38 +292,28 @@ class Streams:
 
     def fork(self, rows: Sequence[int] | Tensor | None = None) -> Self:
         """An independent copy of these rows, by default all. What they have read is not computed again."""
-        self.logits()
-        self._branched |= self._at_prompt_end
+        self._run_base()
+        self._branched |= self._transcript.at_prompt_end
         clone = copy.copy(self)
         clone._select(range(len(self)) if rows is None else rows, share=True)
         return clone
 
     def shortened(self, counts: Tensor) -> Self:
         """A base stream alone for each row, with its prompt less so many of its last tokens and no text."""
-        clone, text = copy.copy(self), self._transcript
-        ids, mask = text.prompts().values()
-        kept = without_last({"input_ids": ids, "attention_mask": mask}, counts)
-        prompts = self._schedule.prompts.base_alone(text.origins, counts)
-        transcript = Transcript(kept["input_ids"], kept["attention_mask"], text.pad)
-        runner = LanguageModelRunner(self.model) if self._plan.exits else self.runner
-        clone._schedule = Schedule(runner, prompts, transcript)
-        clone._use(MaskOnly(0.0), len(self), True)
+        clone = copy.copy(self)
+        clone._schedule = self._schedule.shortened(counts)
+        clone._use(PLAIN, len(self), True)
         return clone
-
-    @property
-    def _at_prompt_end(self) -> bool:
-        return len(self._transcript) == int(self._has_encoder)  # a decoder's start token
 
     def _select(self, rows: Sequence[int] | Tensor, share: bool) -> None:
         if not len(rows):
             raise InputError("at least one row must be kept")
         chosen = torch.arange(len(self), device="cpu")[torch.as_tensor(rows, device="cpu")].tolist()
-        self._branched |= self._at_prompt_end and len(set(chosen)) < len(chosen)
+        self._branched |= self._transcript.at_prompt_end and len(set(chosen)) < len(chosen)
         self._schedule = self._schedule.selected(chosen, share)
         if self.method.row_counts():
             self.method = self.method.for_rows(chosen)
 
-    @_recovering
     def pause_references(self, rows: Collection[int]) -> None:
         """Stop running these rows' references, as when the rows have ended. They catch up if needed."""
         self._schedule.pause(rows)
@@ -396,5 +326,5 @@ class Streams:
     @torch.no_grad()
     def base_cache(self) -> Any:
         """A copy of the base's KV cache."""
-        self.logits()
+        self._run_base()
         return caches.as_stock(self._schedule.base_cache())

@@ -1,9 +1,11 @@
 """The text of each row: its prompt, and the tokens after it. Every stream of the row reads the same."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from valid_ext.errors import InputError
 from valid_ext.hf.prompts import pad_left
@@ -25,6 +27,22 @@ class Transcript:
 
     def __len__(self) -> int:
         return self.tokens.shape[1]
+
+    @property
+    def at_prompt_end(self) -> bool:
+        return not len(self)
+
+    @property
+    def answer_start(self) -> int:
+        """The column of `generate`'s output at which new tokens would start."""
+        return self.prompt_ids.shape[1] + len(self) - self.spare
+
+    def start_answer_at(self, column: int) -> None:
+        """Have `whole` give so many columns, by adding or dropping padding."""
+        self.spare += self.answer_start - column
+
+    def for_generate(self) -> dict[str, Tensor]:
+        return self.whole()
 
     def prompts(self) -> dict[str, Tensor]:
         return {"input_ids": self.prompt_ids[self.origins], "attention_mask": self.prompt_mask[self.origins]}
@@ -71,8 +89,9 @@ class Transcript:
         self.tokens = self.tokens[:, :length].masked_fill(self.mask == 0, self.pad)
         self.padded = 0 if self.mask.all() else length
 
-    def close_gaps(self) -> None:
-        self.tokens, self.mask = pad_left({"tokens": self.tokens, "mask": self.mask}, self.mask).values()
+    def close_gaps(self) -> bool:
+        """Move any padding among the tokens that the model could not skip. True if columns have moved."""
+        return False
 
     def follow(self, rows: Tensor) -> None:
         """As `select`, where each row keeps its prompt."""
@@ -81,6 +100,48 @@ class Transcript:
     def select(self, rows: list[int]) -> None:
         self.origins = [self.origins[row] for row in rows]
         self.tokens, self.mask = self.tokens[rows], self.mask[rows]
+
+
+class DecoderTranscript(Transcript):
+    """For a T5, whose encoder reads the prompt. The tokens are its decoder's, and open with a start token."""
+
+    @property
+    def at_prompt_end(self) -> bool:
+        return len(self) == 1
+
+    @property
+    def answer_start(self) -> int:
+        return 1
+
+    def start_answer_at(self, column: int) -> None:
+        """The output holds no prompt to pad."""
+
+    def for_generate(self) -> dict[str, Tensor]:
+        return self.prompts()
+
+    def close_gaps(self) -> bool:
+        """A T5 takes distances from columns, so its padding goes first."""
+        if not self.padded or self.mask.diff().ge(0).all():
+            return False
+        self.tokens, self.mask = pad_left({"tokens": self.tokens, "mask": self.mask}, self.mask).values()
+        return True
+
+
+def new_transcript(language_model: Any, ids: Tensor, mask: Tensor) -> Transcript:
+    config = language_model.generation_config
+    pad = max(config.pad_token_id or 0, 0)
+    if not language_model.config.is_encoder_decoder:
+        return Transcript(ids, mask, pad)
+    start = config.decoder_start_token_id
+    start = language_model.config.decoder_start_token_id if start is None else start
+    transcript = DecoderTranscript(ids, mask, pad)
+    transcript.add(ids.new_full((len(ids), 1), start), None)
+    return transcript
+
+
+def as_batch(rows: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """Rows of tokens of any lengths, padded on the right, and their mask."""
+    return pad_sequence(rows, True), pad_sequence([torch.ones_like(row) for row in rows], True)
 
 
 def real_tokens(ids: Tensor, mask: Tensor) -> list[list[int]]:

@@ -14,3 +14,6 @@ class MaskOnly(Method):
     presets: ClassVar = {"plain": {"beta": 0.0}, "mask": {}}
 
     beta: PerRow = BETA
+
+
+PLAIN = MaskOnly(0.0)  # no references and no cut: the model's own decoding

@@ -15,6 +15,7 @@ from valid_ext.errors import InputError
 from valid_ext.methods.chain import Chain
 from valid_ext.methods.method import Method
 from valid_ext.methods.registry import is_method_class, presets
+from valid_ext.methods.valid import VaLiD
 
 MAX_LENGTH = 2000
 _STRING = r"""("(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')"""
@@ -30,6 +31,15 @@ def parse_method(text: str, *, allow_import: bool = False) -> Method:
     if len(methods) > 1:
         raise InputError(f"{text!r} names {len(methods)} methods, where one is wanted")
     return next(iter(methods.values()))
+
+
+def as_method(method: Method | str | None) -> Method:
+    """What a caller in Python passed as `method`, which may therefore name a module to import."""
+    if isinstance(method, str):
+        return parse_method(method, allow_import=True)
+    if not isinstance(method, Method | None):
+        raise InputError(f"method must be an object such as valid_ext.VaLiD(), or a name, not {method!r}")
+    return method or VaLiD()
 
 
 def parse_methods(

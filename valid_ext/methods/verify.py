@@ -6,7 +6,7 @@ from typing import Any, Self
 from torch import Tensor
 
 from valid_ext.errors import InputError
-from valid_ext.methods.mask import MaskOnly
+from valid_ext.methods.mask import PLAIN
 from valid_ext.methods.method import Method
 from valid_ext.methods.reference import Reference
 from valid_ext.vision.architecture import Architecture
@@ -16,7 +16,6 @@ NEEDS_PHOTO_FIRST = (
     "Verify needs a model that reads a photo before its question, which this one is not known to do; "
     "`distrust` can check a finished answer"
 )
-_PLAIN = MaskOnly(0.0)
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Verify(Method):
     If every try fails, the answer ends before it. This is not from the VaLiD paper, and reads only English.
     """
 
-    method: Any = _PLAIN
+    method: Any = PLAIN
     threshold: float = 0.5
     tries: int = 6
 

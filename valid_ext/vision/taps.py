@@ -27,7 +27,9 @@ class VisionLayers:
             raise InputError(f"a reference reads layer {layer}, which its `vision_layers` does not name")
         if layer not in self._normed:
             output = self._outputs[layer]
-            self._normed[layer] = output if self._norm is None else self._norm(output)
+            normed = output if self._norm is None else self._norm(output)
+            # A reference may change it in place, and the recording serves others.
+            self._normed[layer] = output.clone() if normed is output else normed
         return self._normed[layer]
 
     def align(self, features: Tensor) -> Tensor:
@@ -44,11 +46,11 @@ class Recording:
     """The outputs of these layers, and of those that the model reads, in `model`'s next pass."""
 
     def __init__(self, model: Any, tower: Tower, layers: Collection[int]) -> None:
-        self._tower, self._wanted = tower, {*layers, tower.standard, *tower.also}
+        self._tower, self.layers = tower, {*layers, tower.standard, *tower.also}
         self._outputs: dict[int, Tensor] = {}
         self._in_tuple = False  # whether the blocks wrap their output
         blocks = model.get_submodule(tower.blocks)
-        for layer in self._wanted:
+        for layer in self.layers:
             blocks[max(layer - 1, 0)].register_forward_hook(self._recorder(layer), with_kwargs=True)
         self._stages: dict[str, Tensor] = {}
         for name in earlier_stages(model, tower):
@@ -70,7 +72,7 @@ class Recording:
         return hook
 
     def require_complete(self) -> None:
-        if self._wanted - self._outputs.keys():
+        if self.layers - self._outputs.keys():
             raise InputError(f"the images never reached {self._tower.blocks}: are those the vision blocks?")
 
     def replay(self, model: Any, last: int, change: Callable[[VisionLayers], Tensor], align: Align) -> None:
@@ -88,7 +90,7 @@ class Recording:
             block.forward = _constant((output,) if self._in_tuple else output)
         for name, output in self._stages.items():
             model.get_submodule(name).forward = _constant(output)
-        if norm is not None and features is not own:
+        if norm is not None:
             # InstructBLIP also norms its class token.
             norm.register_forward_hook(
                 lambda _, __, output: (

@@ -13,7 +13,7 @@ from valid_ext.hf.cpu import attention, llama, products
 def sped_up(model: Any, unused: str | None = None) -> Any:
     """A copy of `model` that runs faster on a CPU, or the model itself if it would gain nothing.
 
-    `unused` names a part that is not going to run.
+    `unused` names a part that is not going to run. A part that the user has hooked or changed stays theirs.
     """
     found = list(_changes(model, "", False, f"{unused}.")) if model.device.type == "cpu" else []
     if not found:
@@ -28,7 +28,7 @@ def _changes(
     module: nn.Module, path: str, any_attention: bool, unused: str
 ) -> Iterator[tuple[str, Callable[[Any], None]]]:
     """The path of each module to change, children first, with the function that changes its copy."""
-    if compat.runs_its_own_way(module) or path == unused:
+    if path == unused or compat.is_watched(module):
         return
     if isinstance(module, PreTrainedModel):
         any_attention = module.is_backend_compatible()

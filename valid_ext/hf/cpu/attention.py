@@ -4,15 +4,17 @@ With few queries their overhead is most of the cost, so heads that share keys ar
 queries. With many queries MKL's speed is, so the products go to oneDNN where that is faster.
 """
 
+from inspect import isbuiltin
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import AttentionInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from valid_ext.hf import compat
-from valid_ext.hf.cpu import products
+from valid_ext.hf.cpu import products, stock
 
 _NAME = "valid_cpu_sdpa"
 _SCORES = 1 << 20  # of one product: 4 MB, which stay in the cache
@@ -22,7 +24,14 @@ _MOST_THREADS = 8  # more gain little from one product, while torch's kernel giv
 
 def suits(module: Any) -> bool:
     state = vars(module)
-    return "is_causal" in state and "config" in state and compat.attention_of(module.config) == "sdpa"
+    return (
+        "is_causal" in state
+        and "config" in state
+        and compat.attention_of(module.config) == "sdpa"
+        and stock.has_own_forward(type(module))
+        and stock.is_from(ALL_ATTENTION_FUNCTIONS["sdpa"], "transformers.integrations.sdpa_attention")
+        and isbuiltin(torch.nn.functional.scaled_dot_product_attention)
+    )
 
 
 def install(module: Any) -> None:
@@ -33,11 +42,15 @@ def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mas
     rows, heads, length, width = query.shape
     mask, scale, sharing = attention_mask, named.get("scaling"), heads // key.shape[1]
     unusual = any(named.get(name) is not None for name in ("position_bias", "softcap", "s_aux"))
-    unusual = unusual or named.get("dropout") or len(key) != rows
+    unusual = unusual or named.get("dropout") or len(key) != rows or not query.is_cpu
     if not unusual and (mask is None or (mask.shape[1] == 1 and mask.dtype is torch.bool)):
         causal = module.is_causal if named.get("is_causal") is None else named["is_causal"]
         causal = causal and length > 1 and mask is None
-        if length * key.shape[2] >= _LEAST_SCORES and _onednn_is_faster():
+        if (
+            length * key.shape[2] >= _LEAST_SCORES
+            and query.dtype is not torch.float64
+            and _onednn_is_faster()
+        ):
             if causal:
                 mask = torch.ones(1, 1, length, key.shape[2], dtype=torch.bool).tril_()
             return _in_blocks(query, key, value, mask, width**-0.5 if scale is None else scale), None

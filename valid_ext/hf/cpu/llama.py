@@ -5,17 +5,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.models.llama.modeling_llama import LlamaAttention, LlamaDecoderLayer, LlamaMLP, LlamaRMSNorm
+from transformers.models.llama import modeling_llama
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 from valid_ext.hf import compat
-from valid_ext.hf.cpu import attention, products
+from valid_ext.hf.cpu import attention, products, stock
 
-_KINDS = {
-    "self_attn": LlamaAttention,
-    "mlp": LlamaMLP,
-    "input_layernorm": LlamaRMSNorm,
-    "post_attention_layernorm": LlamaRMSNorm,
+_HOME = modeling_llama.__name__
+_NORMS = ("input_layernorm", "post_attention_layernorm")
+_CLASSES = {
+    "": "LlamaDecoderLayer",
+    "self_attn": "LlamaAttention",
+    "mlp": "LlamaMLP",
+    **dict.fromkeys(_NORMS, "LlamaRMSNorm"),
 }
+_FUNCTIONS = ("apply_rotary_pos_emb", "rotate_half")
 _PRODUCTS = (
     *(f"self_attn.{name}_proj" for name in "qkvo"),
     *(f"mlp.{name}_proj" for name in ("gate", "up", "down")),
@@ -23,24 +27,31 @@ _PRODUCTS = (
 
 
 def suits(layer: Any) -> bool:
-    """Whether it is transformers' own all through, with no adapter and no hook on a part."""
+    """Whether it is transformers' own all through, with no adapter, hook or replaced code."""
     if type(layer) is not LlamaDecoderLayer or layer.training:
         return False
-    parts = {name: part for name, part in layer.named_modules() if name}
+    parts = dict(layer.named_modules(remove_duplicate=False))
+    activation = type(parts.get("mlp.act_fn"))
     return (
-        all(type(parts[name]) is kind for name, kind in _KINDS.items())
-        and all(products.suits(parts[name]) for name in _PRODUCTS)
-        and len({weight.dtype for weight in layer.parameters()}) == 1
-        and type(parts["mlp.act_fn"]).__name__ in ("SiLU", "SiLUActivation")
+        all(_is_llamas(type(parts.get(path)), name) for path, name in _CLASSES.items())
+        and all(stock.is_from(getattr(modeling_llama, name), _HOME) for name in _FUNCTIONS)
+        and all(products.suits(parts.get(path)) for path in _PRODUCTS)
+        and activation.__name__ in ("SiLU", "SiLUActivation")
+        and stock.has_own_forward(activation)
         and attention.suits(parts["self_attn"])
+        and len({parts[path].weight.dtype for path in (*_PRODUCTS, *_NORMS)}) == 1
         and not any(map(compat.is_watched, parts.values()))
     )
+
+
+def _is_llamas(kind: type, name: str) -> bool:
+    return (kind.__module__, kind.__name__) == (_HOME, name) and stock.has_own_forward(kind)
 
 
 def install(layer: Any) -> None:
     layer.__class__ = _Layer
     layer.linears = [(each.weight, each.bias) for each in map(layer.get_submodule, _PRODUCTS)]
-    norms = (layer.input_layernorm, layer.post_attention_layernorm)
+    norms = map(layer.get_submodule, _NORMS)
     layer.norms = [(each.weight.shape, each.weight, each.variance_epsilon) for each in norms]
 
 
@@ -67,7 +78,8 @@ class _Layer(LlamaDecoderLayer):
         value = linear(states, *v).view(shape).transpose(1, 2)
         if (cache := named.get("cache", named.get("past_key_values"))) is not None:
             key, value = cache.update(key, value, own.layer_idx)
-        states, _ = attention.attend(own, query, key, value, named.get("attention_mask"), scaling=own.scaling)
+        mask, causal = named.get("attention_mask"), named.get("is_causal")
+        states, _ = attention.attend(own, query, key, value, mask, scaling=own.scaling, is_causal=causal)
         hidden_states = compat.onednn_linear_then("add", hidden_states, states.flatten(2), *o)
 
         states = nn.functional.rms_norm(hidden_states, *self.norms[1])

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from valid_ext.hf import compat
+from valid_ext.hf.cpu import stock
 
 _GELUS = {"GELUTanh": "gelu_tanh", "NewGELUActivation": "gelu_tanh", "GELUActivation": "gelu"}  # by class
 
@@ -35,22 +36,35 @@ class _Linear(nn.Linear):
         return nn.functional.gelu(output, approximate=self.gelu[5:] or "none") if self.gelu else output
 
 
-def suits(module: nn.Module) -> bool:
+def suits(module: Any) -> bool:
     if type(module) is not nn.Linear or type(weight := module.weight) is not nn.Parameter:  # or is quantised
         return False
-    return weight.dtype in dtypes() and weight.is_cpu and weight.is_contiguous()
+    plain = weight.is_cpu and weight.layout is torch.strided and weight.is_contiguous()
+    return plain and weight.dtype in dtypes() and stock.has_own_forward(nn.Linear)
 
 
 def install(linear: nn.Module) -> None:
     linear.__class__ = _Linear
 
 
+def _in_order(network: Any, states: Any) -> Any:
+    """The forward of a vision block's two-layer network, in the words that transformers always uses."""
+    states = network.fc1(states)
+    states = network.activation_fn(states)
+    states = network.fc2(states)
+    return states
+
+
 def gelu_of(network: Any) -> str | None:
-    """The GELU that can go into the first product of a vision block's two-layer network."""
-    if {name for name, _ in network.named_children()} != {"fc1", "activation_fn", "fc2"}:
+    """The GELU that can go into the first product of such a network. Others gate with it, or use it twice."""
+    code, usual = getattr(type(network).forward, "__code__", None), _in_order.__code__
+    if code is None or (code.co_names, code.co_code) != (usual.co_names, usual.co_code):
         return None
-    watched = compat.is_watched(network.fc1) or compat.is_watched(network.activation_fn)
-    return _GELUS.get(type(network.activation_fn).__name__) if suits(network.fc1) and not watched else None
+    first, activation = network.fc1, network.activation_fn
+    gelu = _GELUS.get(type(activation).__name__)
+    if not (gelu and suits(first) and stock.has_own_forward(type(activation))):
+        return None
+    return None if compat.is_watched(first) or compat.is_watched(activation) else gelu
 
 
 def fuse_gelu(network: Any) -> None:
