@@ -9,7 +9,8 @@ import torch
 
 from tests.models import original_qwen
 from valid_ext import parse_method
-from valid_ext.evaluation import report
+from valid_ext.errors import InputError
+from valid_ext.evaluation import evaluate, load, report
 from valid_ext.hf.pipeline import Pipeline
 
 WORD = "Please answer this question with one word."
@@ -91,6 +92,18 @@ def test_the_accidents_of_their_code_can_be_turned_off_in_another_folder(run, on
     assert "squash was null" in run("llava", *one_task, "--keep-instruction", fails=True)
     assert "drops_instruction was null" in run("llava", *one_task, "--no-squash", fails=True)
     assert "go with --protocol" in valid("eval", *one_task, "--no-squash", "--out=unused", fails=True)
+
+
+def test_python_follows_the_protocol_as_the_command_does(run, models, mme, asked, tmp_path):
+    arguments = (models["llava"], load("mme", mme), tmp_path / "run", "valid")
+    evaluate(*arguments, protocol="paper", squash=False, dtype="float32")
+    assert asked["prompt"].endswith(f"{WORD} ASSISTANT:") and asked["do_sample"]
+    asked.clear()
+    run("llava", "mme", "--questions", mme, "--methods=valid", "--no-squash")  # other settings are refused
+    assert "do_sample" not in asked  # nothing was left to ask
+    for wrong in ({"protocol": "Paper"}, {"squash": False}, {"keep_instruction": True}):
+        with pytest.raises(InputError, match="protocol"):
+            evaluate(*arguments, **wrong)
 
 
 def test_popes_files_meet_their_own_figures_in_every_report(run, data, tmp_path):

@@ -90,24 +90,36 @@ def evaluate(
     suffix: str | None = None,
     max_new_tokens: int | None = None,
     batch_size: int = 32,
+    protocol: str | None = None,
+    squash: bool = True,
+    keep_instruction: bool = False,
     image_splitting: bool = True,
     **loading: Any,
 ) -> Report:
     """Answer suites from `load` into the run folder `out`, as `valid eval` does.
 
+    `protocol="paper"` takes the paper's prompt, sampling, layers and rule. With it, `squash=False` leaves
+    LLaVA's photos at their size, and `keep_instruction=True` keeps MME's own instruction.
+
     `loading` may give a `device`, a `dtype`, `max_image_tokens` and a `tower`. Under torchrun, only the first
     process's report has comparisons.
     """
     from valid_ext.evaluation.runs.checkpoints import describe_model
-    from valid_ext.evaluation.runs.experiment import Experiment, arms_for
     from valid_ext.evaluation.runs.folder import require_room
-    from valid_ext.evaluation.runs.runner import BenchmarkRunner
+    from valid_ext.evaluation.runs.options import RunOptions
     from valid_ext.hf.pipeline import Pipeline
     from valid_ext.methods.m3id import yes_no_settings
     from valid_ext.methods.syntax import parse_methods
 
+    paper = protocol == "paper"
+    if not paper and protocol is not None:
+        raise InputError(f'protocol must be "paper" or None, not {protocol!r}')
+    if not paper and (keep_instruction or not squash):
+        raise InputError('squash=False and keep_instruction=True go with protocol="paper"')
+
     def adjust(name: str, method: "Method", spelt: dict[str, Any]) -> "Method":
-        return replace(method, **yes_no_settings(name) | spelt) if suites and suites[0].yes_no else method
+        defaults = yes_no_settings(name) if suites and suites[0].yes_no else {}
+        return replace(method, **defaults | ({"paper": paper} if name == "valid" else {}) | spelt)
 
     built = parse_methods(methods, allow_import=True, adjust=adjust) if isinstance(methods, str) else methods
     if not (suites and built and seeds and batch_size > 0):
@@ -115,12 +127,19 @@ def evaluate(
     require_room(Path(out))
     check_photos(suites)
     pipeline = Pipeline.load(str(model), image_splitting=image_splitting, **loading)
-    runner = BenchmarkRunner(pipeline, suites[0].yes_no, suffix, max_new_tokens, batch_size)
-    described, arms = (
-        describe_model(str(model), pipeline, image_splitting),
-        arms_for(built, runner, sample, controls),
+    options = RunOptions(
+        controls=controls,
+        sample=sample,
+        seeds=seeds,
+        suffix=suffix,
+        max_new_tokens=max_new_tokens,
+        batch_size=batch_size,
+        paper=paper,
+        squash=squash,
+        keep_instruction=keep_instruction,
     )
-    experiment = Experiment(Path(out), described, runner, suites, arms, seeds)
+    described = describe_model(str(model), pipeline, image_splitting)
+    experiment = options.experiment(Path(out), described, pipeline, suites, built)
     return Report(experiment.report() if experiment.answer() else [])
 
 

@@ -13,12 +13,12 @@ from valid_ext.evaluation.comparing.comparison import Comparison
 from valid_ext.evaluation.comparing.selection import select, select_bias
 from valid_ext.evaluation.runs.progress import progress
 from valid_ext.evaluation.runs.runner import BenchmarkRunner
-from valid_ext.methods import MaskOnly, Method, Tap, VaLiD
+from valid_ext.methods import Method, Tap, VaLiD
+from valid_ext.methods.mask import PLAIN
 from valid_ext.methods.storage import FORMAT, describe
 from valid_ext.vision.architecture import Architecture
 
 BETAS = (0.2, 0.1, 0.5)
-_PLAIN = MaskOnly(0.0)
 
 
 @dataclass(frozen=True)
@@ -125,12 +125,12 @@ def tune(runner: BenchmarkRunner, suite: Suite, bucket_count: int) -> Tuned:
         answers, plain = first_answers(runner, methods, progress(batches, "every layer"))
         controls["yes-bias"] = select_bias(suite, plain.margins or ())[1]
     else:
-        plain, *answers = whole_answers(runner, [_PLAIN, *methods], progress(batches, "every setting"))
+        plain, *answers = whole_answers(runner, [PLAIN, *methods], progress(batches, "every setting"))
     best, held_out = select(suite, [*answers, plain], safe=len(answers))
     table = {"greedy": plain, **controls, "paper": answers[methods.index(paper(architecture))]}
     table |= {"default": answers[0], "tuned": held_out}
     comparison = Comparison.of(suite, {name: [replies] for name, replies in table.items()}, "greedy")
-    return Tuned([*methods, _PLAIN][best], len(methods), comparison, _beats_greedy(comparison.rows[-1]))
+    return Tuned([*methods, PLAIN][best], len(methods), comparison, _beats_greedy(comparison.rows[-1]))
 
 
 def _beats_greedy(row: dict[str, Any]) -> bool:

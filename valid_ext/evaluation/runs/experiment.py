@@ -23,10 +23,9 @@ from valid_ext.evaluation.runs.progress import progress
 from valid_ext.evaluation.runs.runner import SUFFIX, BenchmarkRunner
 from valid_ext.evaluation.runs.sharing import SharedStart
 from valid_ext.methods import MaskOnly, Method
+from valid_ext.methods.mask import PLAIN
 from valid_ext.methods.reference import check_exits
 from valid_ext.methods.storage import describe
-
-_PLAIN = MaskOnly(0.0)
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ def arms_for(
     methods: Mapping[str, Method], runner: BenchmarkRunner, sample: bool, controls: bool
 ) -> dict[str, Arm]:
     """Plain decoding comes first. The controls show whether a gain needs the contrast."""
-    first = {"plain": methods.get("plain", _PLAIN)} if controls or "plain" in methods else {}
+    first = {"plain": methods.get("plain", PLAIN)} if controls or "plain" in methods else {}
     arms = {name: Arm(method, sample) for name, method in {**first, **methods}.items()}
     if not controls:
         return arms
@@ -55,10 +54,10 @@ def arms_for(
     )
     beta = next(valid, MaskOnly()).resolve(runner.pipeline.architecture).rule()["beta"]
     arms |= {
-        "greedy" if sample else "sampling": Arm(_PLAIN, not sample),
+        "greedy" if sample else "sampling": Arm(PLAIN, not sample),
         "mask-sampling": Arm(MaskOnly(beta), True),  # The mask cannot move a maximum.
     }
-    return arms | ({"yes-bias": Arm(_PLAIN, yes_bias=True)} if runner.yes_no else {})
+    return arms | ({"yes-bias": Arm(PLAIN, yes_bias=True)} if runner.yes_no else {})
 
 
 class _Job(NamedTuple):
@@ -138,7 +137,7 @@ class Experiment:
         self._asked |= {job.name for job in jobs if job.pending}
         for batch in progress([b for b in batches if any(job.lacks(b) for job in jobs)], suite.name):
             due = [job for job in jobs if job.lacks(batch)]
-            start = self.runner.shared_start([job.arm.method for job in due], batch)
+            start = self.runner.shared_start([job.arm.method.seeded(job.seed) for job in due], batch)
             for job in due:
                 answers = self._ask(job.arm, batch, job.seed, start)
                 job.cell.append(answer for answer in answers if answer.question.key in job.pending)
