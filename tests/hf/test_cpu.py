@@ -166,7 +166,7 @@ def test_float64_keeps_its_precision(onednn):
 
 
 def test_autocast_runs_as_it_does_in_the_model(onednn):
-    model, inputs = tiny.model("smolvlm"), tiny.inputs("smolvlm")
+    model, inputs = tiny.model("llava"), tiny.inputs("llava")
     with torch.autocast("cpu", torch.bfloat16):
         ours, own = Streams(model, METHOD, **inputs).logits(), model(**inputs).logits[:, -1]
     assert ours.dtype == torch.bfloat16
