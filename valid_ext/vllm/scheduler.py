@@ -21,11 +21,12 @@ from vllm.v1.core.sched.request_queue import FCFSRequestQueue
 from vllm.v1.request import RequestStatus
 
 from valid_ext.errors import InputError
+from valid_ext.methods.mask import PLAIN
 from valid_ext.vision.architecture import image_marks
 from valid_ext.vllm.checks import checked_settings
 from valid_ext.vllm.families import architecture_of
 from valid_ext.vllm.groups import Group, HiddenRequest
-from valid_ext.vllm.settings import PLAIN, Plan, requested_method
+from valid_ext.vllm.settings import Plan, requested_method
 
 _logger = init_logger("vllm.valid")  # under vLLM's, for its handlers
 _NOT_FINITE = RequestError(
@@ -248,13 +249,9 @@ class GroupScheduler(AsyncScheduler):
 
     def finish_requests(self, request_ids: str | Iterable[str] | None, finished_status: Any) -> list[Any]:
         """When vLLM fails a hidden request, it is the base that must end and be reported."""
-        ids = (
-            [request_ids]
-            if isinstance(request_ids, str)
-            else self.requests
-            if request_ids is None
-            else request_ids
-        )
+        if isinstance(request_ids, str):
+            request_ids = [request_ids]
+        ids = self.requests if request_ids is None else request_ids
         bases = {self._groups[each].base.request_id if each in self._groups else each for each in ids}
         finished = super().finish_requests(bases, finished_status)
         self._end_finished()

@@ -15,7 +15,6 @@ from valid_ext.vision.architecture import Architecture
 MAX_STREAMS = 8  # the base and the paper's seven layers
 METHOD_KEY = "valid_method"  # in a request's `extra_args`, which the server fills from `vllm_xargs`
 ROLE_KEY = "valid_role"  # there too, but only the scheduler may write it
-PLAIN = MaskOnly(0.0)
 _SERVED = (VaLiD, VCD, M3ID, MaskOnly, Chain)
 
 
