@@ -1,5 +1,1 @@
-"""The transformers engine.
-
-generation -> adapter (to stock `generate`) -> streams -> prompt_builder (the vision pass) -> vision
-                                                       -> batch -> runner (the language model), caches
-"""
+"""The transformers engine. docs/architecture.md says what each file does."""
