@@ -17,9 +17,10 @@ from transformers import AutoModelForImageTextToText, InstructBlipConfig
 
 from bench.baselines import one_pass_per_layer
 from bench.measure import peak_bytes, save, seconds
-from valid_ext import VaLiD, generate
+from valid_ext import VaLiD, generate, parse_method
 from valid_ext.evaluation.benchmarks import pope
-from valid_ext.evaluation.benchmarks.suite import Question, Suite
+from valid_ext.evaluation.benchmarks.suite import Question, Replies, Suite
+from valid_ext.evaluation.runs.experiment import arms_for
 from valid_ext.evaluation.runs.runner import SUFFIX, BenchmarkRunner
 from valid_ext.hf.pipeline import Pipeline
 
@@ -144,7 +145,7 @@ def others(suite: Suite) -> None:
     model, inputs = t5()
     cases["a T5 with random weights"] = (variants(model, 2, 48), inputs)
     rows = [race(label, runs, [inputs], 2) for label, (runs, inputs) in cases.items()]
-    note = f"{RATIOS} All are in bfloat16, and all but the last on SmolVLM-256M. Answers have 48 tokens by default."
+    note = f"{RATIOS} All use bfloat16, and all but the last SmolVLM-256M. Most answers have 48 tokens."
     save("decode-others", ["work", "inputs", "plain, s", *COLUMNS[:2]], rows, [note])
 
 
@@ -191,46 +192,44 @@ def memory(suite: Suite) -> None:
     )
 
 
-def one_by_one(pipeline: Pipeline, decode: Callable[..., Any], questions: Iterable[Question]) -> list[str]:
+def one_by_one(pipeline: Pipeline, questions: Iterable[Question]) -> list[str]:
     texts = []
     for question in questions:
         inputs = pipeline.inputs([question.open()], [f"{question.text} {SUFFIX}"])
-        tokens = decode(**inputs, max_new_tokens=8)[0, inputs["input_ids"].shape[1] :]
+        tokens = pipeline.model.generate(**inputs, max_new_tokens=8)[0, inputs["input_ids"].shape[1] :]
         texts.append(pipeline.processor.decode(tokens, skip_special_tokens=True).strip())
     return texts
 
 
 def evaluation(suite: Suite) -> None:
     runner = BenchmarkRunner(pipeline := smolvlm("256M", "bfloat16"), yes_no=True)
-    plain = ours = 0.0
-    for batch in runner.batches(suite.questions):
-        plain += seconds(functools.partial(one_by_one, pipeline, pipeline.model.generate, batch))
-        ours += seconds(functools.partial(runner.answers, ALIGNED, batch))
-    rows = [
-        [name, f"{time / len(suite.questions):.3f}", f"{plain / time:.1f}"]
-        for name, time in (
-            ("plain `generate`, question by question", plain),
-            ("`valid eval`, 3 aligned layers", ours),
-        )
-    ]
+    six = {name: parse_method(name) for name in ("plain", "valid", "vcd", "m3id", "icd", "dola")}
+    arms = arms_for(six, runner, sample=False, controls=True).values()
+    answers: dict[bool, list[Replies]] = {False: [], True: []}
 
-    runner, some = (
-        BenchmarkRunner(pipeline := smolvlm("256M", "float32"), yes_no=True),
-        suite.first_photos(12).questions,
-    )
-    shared = [text for batch in runner.batches(some) for text in runner.answers(ALIGNED, batch).texts]
-    same = sum(
-        map(
-            str.__eq__,
-            shared,
-            one_by_one(pipeline, functools.partial(generate, pipeline.model, ALIGNED), some),
-        )
-    )
-    notes = [
-        f"SmolVLM-256M in bfloat16, {len(suite.questions)} questions about {len(suite.by_photo)} photos.",
-        f"In float32, {same} of the first {len(some)} answers are those of `valid_ext.generate`.",
+    def every_arm(batch: list[Question], shared: bool) -> None:
+        start = runner.shared_start([arm.method for arm in arms], batch) if shared else None
+        answers[shared] += (runner.answers(arm.method, batch, 0, arm.sample, start) for arm in arms)
+
+    runs: dict[str, Callable[[list[Question]], Any]] = {
+        "plain `generate`, question by question": functools.partial(one_by_one, pipeline),
+        "`valid eval`, the default method": functools.partial(runner.answers, DEFAULT),
+        "six methods and three controls, each alone": functools.partial(every_arm, shared=False),
+        "the same in one `valid eval`": functools.partial(every_arm, shared=True),
+    }
+    totals: Counter[str] = Counter()
+    for batch in runner.batches(suite.questions):
+        totals.update({name: seconds(functools.partial(run, batch)) for name, run in runs.items()})
+    assert answers[True] == answers[False], "sharing changed an answer or its margin"
+    plain = next(iter(totals.values()))
+    rows = [
+        [name, f"{time / len(suite.questions):.3f}", f"{time / plain:.2f}"] for name, time in totals.items()
     ]
-    save("eval", ["how", "s per question", "speed against plain"], rows, notes)
+    note = (
+        f"SmolVLM-256M in bfloat16, {len(suite.questions)} questions about {len(suite.by_photo)} photos. "
+        f"The six are {', '.join(six)}. Their answers are the same alone and together."
+    )
+    save("eval", ["how", "s per question", "multiple of the first row"], rows, [note])
 
 
 @click.command(help=__doc__)

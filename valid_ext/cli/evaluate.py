@@ -92,17 +92,13 @@ def _answer(
     suites: list["Suite"],
     out: Path,
     methods: str,
-    sample: bool,
-    seeds: tuple[int, ...],
-    max_new_tokens: int | None,
-    suffix: str | None,
-    batch_size: int,
     model: ModelChoice,
     choice: MethodChoice,
     controls: bool = False,
     protocol: str | None = None,
     squash: bool = True,
     keep_instruction: bool = False,
+    **asking: Any,
 ) -> bool:
     """True in the process that has printed the tables."""
     from valid_ext.evaluation.runs.folder import require_room
@@ -110,24 +106,16 @@ def _answer(
     require_room(out)  # before the wait for torch and the model
 
     from valid_ext.cli.tables import print_comparison
-    from valid_ext.evaluation.benchmarks.mme import Mme
-    from valid_ext.evaluation.runs.experiment import Experiment, arms_for
-    from valid_ext.evaluation.runs.protocol import PAPER_SUFFIX, Protocol, paper_protocol
-    from valid_ext.evaluation.runs.runner import BenchmarkRunner
+    from valid_ext.evaluation.runs.options import RunOptions
 
-    paper, yes_no = protocol == "paper", suites[0].yes_no
+    paper = protocol == "paper"
     if not paper and (keep_instruction or not squash):
         raise InputError("--no-squash and --keep-instruction go with --protocol paper")
-    if paper and yes_no and suffix is None:
-        suffix = PAPER_SUFFIX
-    built = choice.build(methods, yes_no=yes_no, paper=paper)
-    pipeline, asking = model.load(), Protocol()
-    if paper:
-        drops = isinstance(suites[0], Mme) and not keep_instruction
-        pipeline, asking = paper_protocol(pipeline, squash=squash, drops_instruction=drops)
-    runner = BenchmarkRunner(pipeline, yes_no, suffix, max_new_tokens, batch_size, asking)
-    arms = arms_for(built, runner, sample or paper, controls)
-    experiment = Experiment(out, model.record(runner.pipeline), runner, suites, arms, seeds)
+    built, pipeline = choice.build(methods, yes_no=suites[0].yes_no, paper=paper), model.load()
+    options = RunOptions(
+        paper=paper, squash=squash, keep_instruction=keep_instruction, controls=controls, **asking
+    )
+    experiment = options.experiment(out, model.record(pipeline), pipeline, suites, built)
     if reports := experiment.answer():
         for comparison in experiment.report():
             print_comparison(comparison)
