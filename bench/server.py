@@ -23,10 +23,9 @@ class Server(NamedTuple):
 def running_server(command: Sequence[str], log: Path) -> Iterator[Server]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    env = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
     with log.open("w") as file:
         process = subprocess.Popen(
-            [*command, "--port", str(port)], stdout=file, stderr=file, env=env, start_new_session=True
+            [*command, "--port", str(port)], stdout=file, stderr=file, start_new_session=True
         )
     try:
         url, deadline = f"http://127.0.0.1:{port}", time.monotonic() + 1200

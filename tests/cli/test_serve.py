@@ -90,6 +90,7 @@ def test_a_request_names_its_method_or_none():
         ({"valid_method": "valid(alpha=[1, 2])"}, "not a list"),
         ({"valid_method": f"valid(k={2**64})"}, "too large"),
         ({"valid_method": f"valid(layers=[1], k={2**64})+vcd"}, "too large"),
+        ({"valid_method": "m3id(rate=1e999)"}, "too large"),
         ({"valid_method": f"m3id(offset={10**400})"}, "too large"),
         ({"valid_method": f"m3id(confidence={10**400})"}, "too large"),
         ({"valid_method": f"vcd(alpha=[{10**400}])"}, "too large"),

@@ -4,7 +4,10 @@ from unittest import mock
 
 import pytest
 
+from tests.helpers import ROOT
+
 os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = "0"  # so that a test can look inside its engine
+os.environ["PYTHONPATH"] = str(ROOT)  # so that a server finds `quick_sampling`
 
 
 @pytest.fixture(scope="session", autouse=True)

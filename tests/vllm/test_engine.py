@@ -8,6 +8,7 @@ import torch
 import vllm
 from vllm.exceptions import VLLMValidationError
 from vllm.sampling_params import BeamSearchParams, StructuredOutputsParams
+from vllm.v1.sample.ops import topk_topp_sampler as top_k
 
 from tests.models import tiny
 from tests.vllm.checkpoints import load
@@ -82,8 +83,13 @@ def test_the_tower_runs_once_for_a_photo_and_stops_early_for_a_plain_request(ser
 
 
 def test_embeddings_that_find_no_room_are_made_again(served):
-    with mock.patch.object(runner_of(served.llm).model_state.group_encoder, "_room", 16):
+    encoder = runner_of(served.llm).model_state.group_encoder
+    with (
+        mock.patch.object(encoder, "_room", 3 * 16),
+        mock.patch.object(encoder._tower, "embed", wraps=encoder._tower.embed) as embed,
+    ):
         assert_as_generate(served, Question("valid", (32,), tokens=2))
+    assert [len(call.args[1]) for call in embed.call_args_list] == [8, 4]
 
 
 def test_penalties_and_bans_come_before_the_contrast(served):
@@ -110,6 +116,12 @@ def test_a_seed_gives_the_same_draws_in_any_batch_and_from_the_contrast(served):
         alone.assert_same(served.wanted(Question(generating={"do_sample": True, "top_k": 0})))
     [several] = served.outputs(drawn(1, n=2))
     assert [list(each.token_ids) for each in several.outputs] == [alone.tokens, other.tokens]
+
+
+def test_temperature_and_top_k_come_after_the_contrast(served):
+    with mock.patch.object(top_k, "apply_top_k_top_p_cpu", top_k.apply_top_k_top_p_pytorch):  # not built
+        [answer] = served.ask(Question(sampling={"temperature": 5.0, "top_k": 1}))
+    assert answer.tokens == served.wanted(Question()).tokens
 
 
 def test_a_stop_string_ends_the_whole_group(served):

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
+from tests.models.tiny import IMAGE
 from tests.vllm.checkpoints import FAMILIES, load
 from tests.vllm.engines import Question, ask, engine, generate, generated, outputs, runner_of, scheduler_of
 
@@ -36,6 +37,8 @@ def test_tokens_and_their_probabilities_are_those_of_generate(served):
     answers = ask(served.llm, served.processor, QUESTIONS)
     for question, answer in zip(QUESTIONS, answers, strict=True):
         answer.assert_same(generated(served.model, served.processor, question), question)
+    if served.model.config.model_type in ("idefics3", "smolvlm"):  # four tiles and the whole photo
+        assert answers[0].prompt.count(IMAGE) == 5 * 4
     scheduler = scheduler_of(served.llm)
     assert not scheduler.requests and scheduler.get_kv_cache_usage() == 0
 

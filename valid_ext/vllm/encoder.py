@@ -1,7 +1,6 @@
 """Hands each stream of a group its image embeddings, so that the vision tower runs once for them all."""
 
 import functools
-from collections import OrderedDict
 from typing import Any
 
 from torch import Tensor
@@ -23,7 +22,7 @@ class GroupEncoder:
     def __init__(self, runner: Any, vllm_config: Any, architecture: Architecture, max_streams: int) -> None:
         self._runner, self._cache, self._max_streams = runner, runner.encoder_cache, max_streams
         self._tower = TappedTower(runner.model, vllm_config.model_config, architecture, runner.device)
-        self._spare: OrderedDict[str, Tensor] = OrderedDict()  # by identifier, oldest first
+        self._spare: dict[tuple[str, str], Tensor] = {}  # by group and identifier
         budget = MultiModalBudget(vllm_config, MULTIMODAL_REGISTRY, enable_cache=False)
         self._room = (max_streams - 1) * min(budget.encoder_cache_size, budget.max_model_len)  # in tokens
         runner.profile_encoder_cache = functools.partial(self._profile, runner.profile_encoder_cache)
@@ -33,29 +32,21 @@ class GroupEncoder:
         image, outputs = self._cache.mm_features[request_id][photo], self._cache.encoder_outputs
         if image.identifier in outputs:
             return
-        if image.identifier not in self._spare:
-            streams = {
-                role.identifier(photo, n): reference
-                for n, reference in enumerate([Reference(), *role.plan.references])
-                if not reference.drops_images()
-            }
-            missing = {
-                name: each
-                for name, each in streams.items()
-                if name not in outputs and name not in self._spare
-            }
-            self._spare.update(
-                zip(missing, self._tower.embed(image.data, list(missing.values())), strict=True)
-            )
-        outputs[image.identifier] = self._spare.pop(image.identifier)
+        if (role.group, image.identifier) not in self._spare:
+            missing = {}
+            for stream, reference in enumerate([Reference(), *role.plan.references]):
+                name = role.identifier(photo, stream)
+                if not (reference.drops_images() or name in outputs or (role.group, name) in self._spare):
+                    missing[role.group, name] = reference
+            made = self._tower.embed(image.data, list(missing.values()))
+            self._spare.update(zip(missing, made, strict=True))
+        outputs[image.identifier] = self._spare.pop((role.group, image.identifier))
         while sum(map(len, self._spare.values())) > self._room:
-            self._spare.popitem()  # the oldest are the next to be needed
+            self._spare.popitem()  # the newest, since the oldest are the next to be needed
 
-    def release(self, role: Role) -> None:
+    def release(self, group: str) -> None:
         """Drop what an ended group did not take, as when a stream's prompt was in the prefix cache."""
-        for photo in range(len(role.photos) if self._spare else 0):
-            for stream in range(role.plan.streams):
-                self._spare.pop(role.identifier(photo, stream), None)
+        self._spare = {key: embeddings for key, embeddings in self._spare.items() if key[0] != group}
 
     def _profile(self, stock: Any, dummies: list[tuple[str, Any]], budget: Any) -> None:
         """After vLLM's own profile, fill the spares' room and tap the largest photo. vLLM then frees both."""

@@ -1,6 +1,7 @@
 """Which method a request gets, and which streams that takes."""
 
 import functools
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
@@ -29,6 +30,9 @@ def served_method(method: Method | str) -> Method:
             )
     if method.row_counts():
         raise InputError("a request takes one alpha and one beta, not a list")
+    if math.inf in vars(method).values():
+        raise InputError(f"a setting of {type(method).__name__} is too large")
+    # Any other number that torch cannot take shows in a step on the meta device.
     logits = torch.empty(1, 1 + len(method.references()), 2, device="meta")
     last_step: Any = torch.empty(1, dtype=torch.int64, device="meta")
     try:

@@ -37,7 +37,7 @@ class GroupState(DefaultModelState):
         super().remove_request(req_id)
         role = self.roles.pop(req_id, None)
         if role and not role.stream:
-            self.group_encoder.release(role)
+            self.group_encoder.release(role.group)
 
     def execute_mm_encoder(self, scheduled_encoder_inputs: dict[str, list[int]]) -> None:
         for request_id, photos in scheduled_encoder_inputs.items():
