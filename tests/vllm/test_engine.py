@@ -120,7 +120,7 @@ def test_a_seed_gives_the_same_draws_in_any_batch_and_from_the_contrast(served):
 
 def test_temperature_and_top_k_come_after_the_contrast(served):
     with mock.patch.object(top_k, "apply_top_k_top_p_cpu", top_k.apply_top_k_top_p_pytorch):  # not built
-        [answer] = served.ask(Question(sampling={"temperature": 5.0, "top_k": 1}))
+        [answer] = served.ask(Question(sampling={"temperature": 2.0, "top_k": 1}))
     assert answer.tokens == served.wanted(Question()).tokens
 
 
