@@ -75,7 +75,7 @@ def files(data, coco, mme, tmp_path, monkeypatch):
     shutil.copy(data.photo, "photo.jpg")
     mme.rename("MME_Benchmark")
     sources, kinds = ("coco_pope", "aokvqa_pope_seem", "gqa_pope_seem"), ("random", "popular", "adversarial")
-    for name in ("pooled", "other", *(f"{source}_{kind}" for source in sources for kind in kinds)):
+    for name in ("other", *(f"{source}_{kind}" for source in sources for kind in kinds)):
         shutil.copy(data.questions, f"{name}.json")
     shutil.copy("instances.json", "instances_val2014.json")
     (tmp_path / "mine.csv").write_text(blocks(ROOT / "docs/evaluation.md", "csv")[0])
