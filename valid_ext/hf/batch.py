@@ -109,13 +109,14 @@ class StreamBatch:
         self.ids = ids
 
     def _select(self, sources: list[int]) -> None:
-        caches.select_rows(self.cache, self._move(indices(tuple(sources), self.mask.device)))
+        self._move(indices(tuple(sources), self.mask.device), None)
 
-    def _move(self, sources: Tensor) -> Tensor:
+    def _move(self, sources: Tensor, recent: int | None) -> None:
+        """`recent`, if known, counts the last columns, in which alone a stream and its source differ."""
         for name in vars(self).keys() & _BY_STREAM:
             tensor = getattr(self, name)
             setattr(self, name, tensor.index_select(0, sources.to(tensor.device)))
-        return sources
+        caches.follow_rows(self.cache, sources, recent)
 
     def follow(self, rows: Tensor) -> None:
         """Have each row's streams go on from those of the row named for it, which has the same prompt."""
@@ -123,7 +124,7 @@ class StreamBatch:
         order = tuple(sorted(range(len(self.ids)), key=lambda i: self.ids[i][::-1]))  # by stream, then row
         firsts = {i: place - place % count for place, i in enumerate(order)}
         places = indices(tuple(firsts[i] for i in range(len(order))), device) + rows.to(device)[self.rows]
-        caches.follow_rows(self.cache, self._move(indices(order, device)[places]), self.read)
+        self._move(indices(order, device)[places], self.read)
 
     def branch(self, ids: list[StreamId], sources: list[int]) -> Self:
         """As `rearrange`, but in an independent copy."""

@@ -20,7 +20,7 @@ class GroupEncoder:
     """
 
     def __init__(self, runner: Any, vllm_config: Any, architecture: Architecture, max_streams: int) -> None:
-        self._runner, self._cache, self._max_streams = runner, runner.encoder_cache, max_streams
+        self._cache, self._max_streams = runner.encoder_cache, max_streams
         self._tower = TappedTower(runner.model, vllm_config.model_config, architecture, runner.device)
         self._spare: dict[tuple[str, str], Tensor] = {}  # by group and identifier
         budget = MultiModalBudget(vllm_config, MULTIMODAL_REGISTRY, enable_cache=False)

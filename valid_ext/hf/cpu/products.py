@@ -22,7 +22,7 @@ def dtypes() -> tuple[torch.dtype, ...]:
     has = torch.cpu.get_capabilities()
     if not (has.get("sse4a") and has.get("avx2") and torch.backends.mkldnn.is_available()):  # AMD's alone
         return ()
-    return (torch.float32, torch.bfloat16) if has["avx512_bf16"] else (torch.float32,)
+    return (torch.float32, torch.bfloat16) if compat.has_native_bfloat16() else (torch.float32,)
 
 
 class _Linear(nn.Linear):
